@@ -1,0 +1,53 @@
+"""Files that readers see whole or not at all.
+
+The temporary name is fixed, so that the next write or removal clears what a crash left. In
+return, callers keep two writers of one path apart.
+"""
+
+import contextlib
+import os
+from pathlib import Path
+
+# Runtimes load every *.json and *.yaml file, dotfiles too, so the suffix must come last.
+TEMPORARY_SUFFIX = ".tmp"
+
+
+def holds(path: Path, content: bytes) -> bool:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(len(content) + 1) == content
+    except OSError:
+        return False
+
+
+def write(path: Path, content: bytes) -> None:
+    """Leave a file that is right alone: each change makes runtimes re-read every spec."""
+    if holds(path, content):
+        return
+    # In the same folder: a runtime rescans when a name is renamed away, not when one appears.
+    temporary = f"{path}{TEMPORARY_SUFFIX}"
+    try:
+        try:
+            _write_plainly(temporary, content)
+        except FileNotFoundError:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            _write_plainly(temporary, content)
+        os.replace(temporary, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            os.unlink(temporary)
+        raise OSError(error.errno, error.strerror, str(path)) from error
+
+
+def remove(path: Path) -> None:
+    """Return only if the file is gone."""
+    for name in (f"{path}{TEMPORARY_SUFFIX}", path):
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            # On a read-only file system, unlink fails even for a name that is not there.
+            os.lstat(name)
+            os.unlink(name)
+
+
+def _write_plainly(name: str, content: bytes) -> None:
+    with open(name, "wb") as file:
+        file.write(content)

@@ -181,7 +181,7 @@ def _fork(body: Callable[[], None]) -> int:
         status = 0
     except errors.ClusterError as error:
         print(error, file=sys.stderr)
-    except Exception:
+    except Exception:  # noqa: BLE001 - a forked child must not return into its parent's code.
         traceback.print_exc()
     finally:
         # The child must never unwind into its parent's stack.

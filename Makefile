@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv. Only e2e and benchmark need root.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test e2e check format stubs benchmark requirements clean
+
+demo: $(READY)
+	$(BIN)/gpu-dra demo
+
+test: $(READY)
+	$(BIN)/pytest --ignore=tests/e2e $(ARGS)
+
+e2e: $(READY)
+	$(BIN)/python -m hack.cluster run -- $(BIN)/pytest tests/e2e $(ARGS)
+	$(BIN)/python -m hack.cluster run --no-alpha-gates -- $(BIN)/pytest tests/e2e -m any_gates $(ARGS)
+
+check: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python hack/stubs.py --check
+
+format: $(READY)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+stubs: $(READY)
+	$(BIN)/python hack/stubs.py
+
+benchmark: $(READY)
+	$(BIN)/python -m hack.cluster run --control-plane-only -- $(BIN)/python -m hack.benchmark $(ARGS)
+
+# Pins the newest versions that pyproject.toml allows.
+requirements: clean
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip freeze --exclude-editable > requirements.txt
+
+clean:
+	rm -rf .venv
+
+$(READY): pyproject.toml requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
+	touch $@

@@ -1,0 +1,3 @@
+from gpu_dra.cli.main import main
+
+main()

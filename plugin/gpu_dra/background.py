@@ -1,0 +1,37 @@
+"""Threads that run as long as the plugin does, and cannot end unnoticed."""
+
+import queue
+import threading
+from collections.abc import Callable
+
+from gpu_dra import log
+
+
+class Background:
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        # Unlike an Event, this is safe to use in a signal handler.
+        self._statuses = queue.SimpleQueue[int]()
+
+    def repeat(self, name: str, turn: Callable[[], object], pause: float = 0) -> None:
+        """Call `turn` until the plugin stops. If it raises, the plugin stops and fails."""
+
+        def loop() -> None:
+            try:
+                while not self.stopping.is_set():
+                    turn()
+                    self.stopping.wait(pause)
+            except BaseException as error:  # noqa: BLE001 - whatever it is, the thread is gone.
+                log.error("a background thread died, so the plugin stops", error, thread=name)
+                self.stop(1)
+
+        threading.Thread(target=loop, name=name, daemon=True).start()
+
+    def stop(self, status: int = 0) -> None:
+        self._statuses.put(status)
+
+    def wait(self) -> int:
+        """Block until `stop`, and give the process's exit status."""
+        status = self._statuses.get()
+        self.stopping.set()
+        return status

@@ -1,0 +1,51 @@
+"""A ResourceClaim, as far as the plugin reads it."""
+
+import re
+from typing import Any
+
+import msgspec
+
+# A UID becomes part of file names and CDI names. Kubernetes makes UUIDs.
+_UID = re.compile(r"[A-Za-z0-9]([\w-]{0,126}[A-Za-z0-9])?", re.ASCII)
+
+
+class ClaimRef(msgspec.Struct, frozen=True):
+    uid: str
+    namespace: str = ""
+    name: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.namespace}/{self.name}" if self.name else self.uid
+
+    @property
+    def has_valid_uid(self) -> bool:
+        return _UID.fullmatch(self.uid) is not None
+
+    @property
+    def log_fields(self) -> dict[str, str]:
+        return {"namespace": self.namespace, "name": self.name, "uid": self.uid}
+
+
+class Result(msgspec.Struct, frozen=True, rename="camel"):
+    request: str
+    """`main`, or `main/sub` for a subrequest."""
+    driver: str
+    pool: str
+    device: str
+    admin_access: bool | None = None
+
+
+class Opaque(msgspec.Struct, frozen=True):
+    driver: str
+    parameters: Any = None
+
+
+class Config(msgspec.Struct, frozen=True):
+    opaque: Opaque | None = None
+
+
+class Allocation(msgspec.Struct, frozen=True):
+    """A claim's `status.allocation.devices`. It also holds the entries of other drivers."""
+
+    results: tuple[Result, ...] = ()
+    config: tuple[Config, ...] = ()

@@ -1,0 +1,98 @@
+"""`gpu-dra mock`."""
+
+import json
+from pathlib import Path
+
+import click
+
+from gpu_dra.mock import MockNode
+from gpu_dra.mock.models import MODELS
+
+_folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+_uuid = click.argument("uuid")
+
+
+def _counts(_: click.Context, __: click.Parameter, values: list[str]) -> list[tuple[str, int]]:
+    counts = []
+    for entry in (entry for value in values for entry in value.split(",")):
+        model, _equals, count = map(str.strip, entry.partition("="))
+        if not (count.isdecimal() and len(count) < 10):
+            raise click.BadParameter(f"{entry!r} is not MODEL=N, such as h100=8")
+        counts.append((model.lower(), int(count)))
+    return counts
+
+
+@click.group()
+def mock() -> None:
+    """Make and steer mock nodes, on which the plugin runs without a GPU."""
+
+
+@mock.command()
+@_folder
+@click.option(
+    "--gpus",
+    metavar="MODEL=N",
+    multiple=True,
+    required=True,
+    callback=_counts,
+    help=f"Repeat it for a mixed node. Models: {', '.join(MODELS)}.",
+)
+def create(folder: Path, gpus: list[tuple[str, int]]) -> None:
+    """Make a mock node in a new or empty folder."""
+    MockNode.create(folder, gpus)
+
+
+@mock.command()
+@_folder
+def show(folder: Path) -> None:
+    """Print the hardware's state as JSON."""
+    click.echo(json.dumps(MockNode(folder).show(), indent=2))
+
+
+@mock.command()
+@_folder
+@_uuid
+def lose(folder: Path, uuid: str) -> None:
+    """Make a GPU fall off the bus."""
+    MockNode(folder).lose(uuid)
+
+
+@mock.command()
+@_folder
+@_uuid
+def reset(folder: Path, uuid: str) -> None:
+    """Reset a GPU, after which it is well."""
+    MockNode(folder).reset(uuid)
+
+
+@mock.command()
+@_folder
+@click.argument("function", required=False)
+@click.option("--error", metavar="NAME", help="Fail with this NVML error, such as IN_USE.")
+@click.option("--delay", metavar="SECONDS", type=float, default=0, help="Wait first.")
+@click.option("--gpu", metavar="UUID", help="Only for this GPU.")
+@click.option("--times", metavar="N", type=click.IntRange(min=1), help="Only for N calls.")
+@click.option("--clear", is_flag=True, help="End all faults.")
+def fault(
+    folder: Path,
+    function: str | None,
+    error: str | None,
+    delay: float,
+    gpu: str | None,
+    times: int | None,
+    clear: bool,
+) -> None:
+    """Make an NVML function fail or wait. Name it without its version suffix."""
+    if clear and not any((function, error, delay, gpu, times)):
+        MockNode(folder).clear_faults()
+    elif function and not clear:
+        MockNode(folder).fault(function, error=error, delay=delay, gpu=gpu, times=times)
+    else:
+        raise click.UsageError("give FUNCTION with --error or --delay, or give --clear alone")
+
+
+@mock.command()
+@_folder
+def reboot(folder: Path) -> None:
+    """Give the node a new boot id, and end its volatile state."""
+    MockNode(folder).reboot()

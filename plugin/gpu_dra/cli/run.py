@@ -1,0 +1,168 @@
+"""The flags of `gpu-dra run`. Their names are the Go plugin's."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from gpu_dra.cli import gates
+from gpu_dra.devices import exclusion
+from gpu_dra.errors import PluginError
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    node_name: str
+    kubeconfig: Path | None
+    cdi_root: Path
+    nvidia_driver_root: Path
+    container_driver_root: Path | None
+    host_root: Path
+    nvidia_cdi_hook_path: Path | None
+    kubelet_registrar_directory_path: Path
+    kubelet_plugins_directory_path: Path
+    pod_uid: str | None
+    exclude_gpus: frozenset[str]
+    mock: Path | None
+    logging_format: str
+    verbosity: int
+
+
+def _parsed(parse: Callable[[str], object]) -> Callable[..., object]:
+    def callback(context: click.Context, parameter: click.Parameter, text: str | None) -> object:
+        try:
+            return None if text is None else parse(text)
+        except PluginError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return callback
+
+
+def _matching(pattern: str, what: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise PluginError(f"{text!r} is not {what}")
+        return text
+
+    return parse
+
+
+def _path(text: str) -> Path | None:
+    """Absolute, because the kubelet and the runtime read these paths too."""
+    return Path(os.path.abspath(text)) if text else None
+
+
+def _folder(text: str) -> Path:
+    if (path := _path(text)) is None:
+        raise PluginError("name a folder")
+    return path
+
+
+def _flag(
+    name: str, parse: Callable[[str], object], text: str, *other_variables: str, **settings: Any
+) -> click.Option:
+    variable = name.removeprefix("--").replace("-", "_").upper()
+    settings = {"metavar": "PATH", "envvar": [variable, *other_variables], **settings}
+    return click.Option(
+        [name], callback=_parsed(parse), help=text, show_default=True, show_envvar=True, **settings
+    )
+
+
+_FLAGS: list[click.Parameter] = [
+    _flag(
+        "--node-name",
+        _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a node's name: see kubectl get nodes"),
+        "This node's name in Kubernetes.",
+        metavar="NAME",
+        required=True,
+    ),
+    _flag("--kubeconfig", _path, "Without it, the pod's service account is used."),
+    _flag("--cdi-root", _folder, "Where the runtime reads CDI specs.", default="/var/run/cdi"),
+    _flag(
+        "--nvidia-driver-root",
+        _folder,
+        "The root of the driver's files on the host.",
+        "HOST_DRIVER_ROOT",
+        default="/",
+    ),
+    _flag(
+        "--container-driver-root",
+        _path,
+        "Where the plugin sees the driver root, if not at the host's path.",
+        envvar="DRIVER_ROOT_CTR_PATH",
+    ),
+    _flag(
+        "--host-root", _folder, "Where the plugin sees the host's proc, sys and dev.", default="/"
+    ),
+    _flag(
+        "--nvidia-cdi-hook-path",
+        _path,
+        "The host's nvidia-cdi-hook. Without it, mounts take the place of hooks.",
+    ),
+    _flag(
+        "--kubelet-registrar-directory-path",
+        _folder,
+        "Where the kubelet looks for plugins.",
+        default="/var/lib/kubelet/plugins_registry",
+    ),
+    _flag(
+        "--kubelet-plugins-directory-path",
+        _folder,
+        "The plugin keeps its socket and its records below this.",
+        default="/var/lib/kubelet/plugins",
+    ),
+    _flag(
+        "--pod-uid",
+        _matching(r"[A-Za-z0-9-]*", "a pod's UID"),
+        "Goes into the sockets' names, so that two instances can overlap.",
+        metavar="UID",
+    ),
+    _flag(
+        "--exclude-gpus",
+        exclusion.parse,
+        "UUIDs or PCI addresses of GPUs not to offer, with commas between.",
+        metavar="LIST",
+        default="",
+    ),
+    _flag(
+        "--feature-gates",
+        gates.check,
+        "NAME=true or NAME=false, with commas between.",
+        metavar="LIST",
+        expose_value=False,
+    ),
+    _flag(
+        "--mock",
+        _path,
+        "Run on this mock node, in place of the driver root and the host root.",
+        envvar="GPU_DRA_MOCK",
+    ),
+    click.Option(
+        ["--logging-format"],
+        type=click.Choice(["text", "json"]),
+        default="text",
+        envvar="LOGGING_FORMAT",
+        show_default=True,
+        show_envvar=True,
+    ),
+    click.Option(
+        ["-v", "--v", "verbosity"],
+        type=click.IntRange(min=0),
+        default=0,
+        envvar="LOG_VERBOSITY",
+        help="From 5 on, repeated errors are logged too.",
+        show_envvar=True,
+    ),
+]
+
+
+@click.command(params=_FLAGS)
+def run(**flags: Any) -> None:
+    """Run the plugin until SIGTERM."""
+    from gpu_dra.cli import daemon
+
+    daemon.run(Settings(**flags))

@@ -1,0 +1,1 @@
+"""The API server: claims come in and slices go out."""

@@ -1,0 +1,27 @@
+"""For the loops that must outlast any outage of the API server."""
+
+import threading
+from collections.abc import Callable
+
+import tenacity
+
+from gpu_dra import log
+from gpu_dra.errors import PluginError
+
+
+def until_done(attempt: Callable[[], None], complaint: str, stopping: threading.Event) -> None:
+    """Retry with jitter, so that nodes do not return all at once. Log each new cause once."""
+    causes: set[str] = set()
+
+    def report(state: tenacity.RetryCallState) -> None:
+        cause = str(state.outcome and state.outcome.exception())
+        (log.debug if cause in causes else log.warning)(complaint, error=cause)
+        causes.add(cause)
+
+    tenacity.Retrying(
+        retry=tenacity.retry_if_exception_type(PluginError),
+        wait=tenacity.wait_random_exponential(multiplier=0.1, min=0.05, max=4),
+        stop=tenacity.stop_when_event_set(stopping),
+        before_sleep=report,
+        retry_error_callback=lambda _: None,
+    )(attempt)

@@ -1,0 +1,70 @@
+"""Fetches a claim's allocation: one GET for each prepare, and no watch."""
+
+import re
+import threading
+
+import msgspec
+
+from gpu_dra.claims.claim import Allocation, ClaimRef
+from gpu_dra.cluster import api
+from gpu_dra.deadline import Deadline
+from gpu_dra.errors import PluginError
+
+_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
+
+# A burst is quicker on a few warm connections than with a TLS handshake for every claim.
+_WARM_CONNECTIONS = 4
+# After this wait a request opens its own, so that slow requests hold up no other for long.
+_QUEUE_SECONDS = 0.5
+
+
+class _Allocated(msgspec.Struct):
+    devices: Allocation = Allocation()
+
+
+class _Status(msgspec.Struct):
+    allocation: _Allocated | None = None
+
+
+class _Claim(msgspec.Struct):
+    metadata: ClaimRef
+    status: _Status | None = None
+
+
+class ClaimReader:
+    def __init__(self, client: api.Api) -> None:
+        self._api = client
+        self._connections = threading.Semaphore(_WARM_CONNECTIONS)
+
+    def fetch(self, claim: ClaimRef, deadline: Deadline) -> Allocation:
+        if not (_NAME.fullmatch(claim.namespace) and _NAME.fullmatch(claim.name)):
+            raise PluginError("that is no namespace and name of a Kubernetes object")
+        try:
+            found = deadline.retry(lambda: self._get(claim, deadline))
+        except api.StatusError as error:
+            if error.code == 404:
+                raise PluginError(
+                    "the ResourceClaim was not found; create it, or delete the pod"
+                ) from error
+            raise
+        if found.metadata.uid != claim.uid:
+            raise PluginError(
+                f"it was replaced: its UID is now {found.metadata.uid}, not {claim.uid}; "
+                "delete the pod and create it again"
+            )
+        if found.status is None or found.status.allocation is None:
+            raise PluginError(
+                "it is not allocated; let the scheduler place the pod, without spec.nodeName"
+            )
+        return found.status.allocation.devices
+
+    def _get(self, claim: ClaimRef, deadline: Deadline) -> _Claim:
+        path = f"{api.RESOURCE_API}/namespaces/{claim.namespace}/resourceclaims/{claim.name}"
+        is_warm = self._connections.acquire(timeout=min(_QUEUE_SECONDS, deadline.remaining() / 2))
+        try:
+            deadline.check()
+            seconds = min(api.REQUEST_SECONDS, deadline.remaining())
+            return self._api.request("GET", path, _Claim, seconds=seconds)
+        finally:
+            if is_warm:
+                self._connections.release()

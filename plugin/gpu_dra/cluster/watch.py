@@ -1,0 +1,60 @@
+"""Watches this node's own slices. The kubelet deletes them whenever it starts."""
+
+import random
+import threading
+from collections.abc import Callable
+
+import msgspec
+
+from gpu_dra.cluster import api, backoff, pool, publisher
+
+# The server ends each watch after a time in this range. One that outlasts it has stalled.
+WATCH_SECONDS = (25, 40)
+GRACE_SECONDS = 5.0
+
+
+class _Object(msgspec.Struct):
+    """A slice, a bookmark or an error's Status."""
+
+    metadata: pool.Metadata = pool.Metadata()
+    code: int = 0
+    message: str = ""
+
+
+class _Event(msgspec.Struct):
+    type: str
+    object: _Object
+
+
+class SliceWatch:
+    def __init__(self, client: api.Api, node_name: str, on_change: Callable[[], None]) -> None:
+        self._api = client
+        self._node_name = node_name
+        self._on_change = on_change
+        self._resume_from = ""
+
+    def turn(self, stopping: threading.Event) -> None:
+        backoff.until_done(self._watch, "the watch on the ResourceSlices broke", stopping)
+
+    def _watch(self) -> None:
+        # After any failure, a 410 included, the next watch starts afresh.
+        version, self._resume_from = self._resume_from, ""
+        seconds = random.randint(*WATCH_SECONDS)
+        query = {
+            "watch": "true",
+            "fieldSelector": pool.selector(self._node_name),
+            "allowWatchBookmarks": "true",
+            "timeoutSeconds": str(seconds),
+        }
+        if version:
+            query["resourceVersion"] = version
+        with self._api.watch(publisher.SLICES, _Event, query, seconds + GRACE_SECONDS) as events:
+            if not version:
+                self._on_change()  # Anything may have happened while no watch ran.
+            for event in events:
+                if event.type == "ERROR":
+                    raise api.StatusError(event.object.code, event.object.message)
+                version = event.object.metadata.resource_version
+                if event.type != "BOOKMARK":
+                    self._on_change()
+        self._resume_from = version

@@ -1,0 +1,1 @@
+"""The GPUs of this node, and the steps that hand them to containers."""

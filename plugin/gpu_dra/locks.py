@@ -1,0 +1,61 @@
+"""Named locks that hold across threads and processes: two plugins overlap in an upgrade.
+
+Between processes, a name is one byte of one empty file. No file is left behind for a claim, and
+the kernel frees the locks of a process that dies.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import struct
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from gpu_dra.deadline import Deadline
+
+_FLOCK = struct.Struct("hhqqi0q")  # Type, whence, start, length, PID, padding.
+_POLL_SECONDS = 0.005
+
+
+class Locks:
+    """Callers take a claim first, then its GPUs, then the driver's spec."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, self._file)
+        self._table_guard = threading.Lock()
+        # An entry lives as long as some thread holds or awaits it.
+        self._table = weakref.WeakValueDictionary[str, threading.Lock]()
+
+    @contextlib.contextmanager
+    def hold(self, names: Iterable[str], deadline: Deadline) -> Iterator[None]:
+        with contextlib.ExitStack() as held:
+            for name in sorted(set(names)):
+                self._take(name, deadline, held)
+            yield
+
+    def _take(self, name: str, deadline: Deadline, held: contextlib.ExitStack) -> None:
+        with self._table_guard:
+            lock = self._table.setdefault(name, threading.Lock())
+        deadline.wait(lambda seconds: lock.acquire(timeout=seconds), f"other work on {name}")
+        held.callback(lock.release)
+
+        offset = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
+        deadline.wait(lambda _: self._try_byte(offset), f"another plugin's work on {name}")
+        held.callback(self._set_byte, offset, fcntl.F_UNLCK)
+
+    def _try_byte(self, offset: int) -> bool:
+        # The blocking form of the call cannot time out.
+        try:
+            self._set_byte(offset, fcntl.F_WRLCK)
+        except BlockingIOError:
+            time.sleep(_POLL_SECONDS)
+            return False
+        return True
+
+    def _set_byte(self, offset: int, state: int) -> None:
+        fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _FLOCK.pack(state, os.SEEK_SET, offset, 1, 0))

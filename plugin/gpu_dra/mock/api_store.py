@@ -1,0 +1,106 @@
+"""The objects of the stand-in API server, and the rules that the real one keeps for them."""
+
+import copy
+import re
+import threading
+import uuid
+from typing import Any
+
+Json = dict[str, Any]
+
+_SEMVER = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}")
+
+
+class Refusal(Exception):
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.status = {"kind": "Status", "status": "Failure", "code": code, "message": message}
+        self.code = code
+
+
+class Store:
+    """Objects by their URL path. Stored ones are replaced, never modified."""
+
+    def __init__(self) -> None:
+        self.drops_taints = False
+        self._changed = threading.Condition()
+        self._objects: dict[str, Json] = {}
+        self._history: list[tuple[str, str, Json]] = []
+
+    def get(self, path: str) -> Json:
+        with self._changed:
+            if path not in self._objects:
+                raise Refusal(404, f"{path.rpartition('/')[2]!r} not found")
+            return self._objects[path]
+
+    def select(self, collection: str, selector: str = "") -> tuple[list[Json], int]:
+        """The matches, and the version that a watch can continue from."""
+        with self._changed:
+            stored = sorted(self._objects.items())
+            found = [item for path, item in stored if _matches(path, item, collection, selector)]
+            return found, len(self._history)
+
+    def create(self, collection: str, body: Json, dry_run: bool = False) -> Json:
+        item = self._admit(body)
+        metadata = item["metadata"]
+        metadata.setdefault("name", f"{metadata.get('generateName')}{uuid.uuid4().hex[:5]}")
+        metadata["uid"] = str(uuid.uuid4())
+        path = f"{collection}/{metadata['name']}"
+        with self._changed:
+            if path in self._objects:
+                raise Refusal(409, f"{metadata['name']!r} already exists")
+            return item if dry_run else self._record("ADDED", path, item)
+
+    def replace(self, path: str, body: Json) -> Json:
+        item = self._admit(body)
+        with self._changed:
+            old = self.get(path)["metadata"]
+            if item["metadata"].get("resourceVersion") not in (None, old["resourceVersion"]):
+                raise Refusal(409, "the object has been modified")
+            item["metadata"]["uid"] = old["uid"]
+            return self._record("MODIFIED", path, item)
+
+    def delete(self, path: str) -> Json:
+        with self._changed:
+            return self._record("DELETED", path, copy.deepcopy(self.get(path)))
+
+    def events(
+        self, collection: str, selector: str, after: int, seconds: float
+    ) -> tuple[list[Json], int]:
+        with self._changed:
+            self._changed.wait_for(lambda: len(self._history) > after, seconds)
+            events = [
+                {"type": kind, "object": item}
+                for kind, path, item in self._history[after:]
+                if _matches(path, item, collection, selector)
+            ]
+            return events, len(self._history)
+
+    def _record(self, kind: str, path: str, item: Json) -> Json:
+        self._history.append((kind, path, item))
+        item["metadata"]["resourceVersion"] = str(len(self._history))
+        self._objects[path] = item
+        if kind == "DELETED":
+            del self._objects[path]
+        self._changed.notify_all()
+        return item
+
+    def _admit(self, body: Json) -> Json:
+        item = copy.deepcopy(body)
+        if item.get("kind") == "ResourceSlice":
+            devices = item["spec"].get("devices", [])
+            if len(devices) > 128:
+                raise Refusal(422, "spec.devices: must have at most 128 items")
+            for device in devices:
+                if self.drops_taints:
+                    device.pop("taints", None)
+                for value in device.get("attributes", {}).values():
+                    if not _SEMVER.fullmatch(value.get("version", "0.0.0")):
+                        raise Refusal(422, f"{value['version']!r} must follow semver.org 2.0.0")
+        return item
+
+
+def _matches(path: str, item: Json, collection: str, selector: str) -> bool:
+    terms = (term.removeprefix("spec.").split("=") for term in selector.split(",") if term)
+    in_collection = path.rpartition("/")[0] == collection
+    return in_collection and all(item["spec"].get(key) == value for key, value in terms)

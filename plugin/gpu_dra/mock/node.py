@@ -1,0 +1,137 @@
+"""A mock node: a folder that stands for a machine with NVIDIA GPUs."""
+
+import contextlib
+import os
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from gpu_dra import nvml
+from gpu_dra.errors import PluginError
+from gpu_dra.mock import library, tree
+from gpu_dra.mock.models import MODELS
+from gpu_dra.mock.state import Fault, Gpu, Hardware, State, StateFile
+
+# Minors 254 and 255 belong to the control nodes.
+MAX_GPUS = 254
+_BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
+
+
+class MockNode:
+    """Like hardware, the node outlives this object, and any process can change it."""
+
+    def __init__(self, folder: str | os.PathLike[str]) -> None:
+        self.folder = Path(folder).absolute()
+        self._file = StateFile(self.folder)
+        if not self._file.path.is_file():
+            raise PluginError(f"{folder} is no mock node; make one with gpu-dra mock create")
+
+    @classmethod
+    def create(
+        cls,
+        folder: str | os.PathLike[str],
+        gpus: Mapping[str, int] | Iterable[tuple[str, int]],
+    ) -> Self:
+        """`gpus` gives the count of each model, such as `{"h100": 8}`."""
+        counts = list(gpus.items() if isinstance(gpus, Mapping) else gpus)
+        for model, count in counts:
+            if model not in MODELS or count < 0:
+                raise PluginError(f"cannot make {count} of {model!r}; use {', '.join(MODELS)}")
+        if sum(count for _, count in counts) > MAX_GPUS:
+            raise PluginError(f"a node has at most {MAX_GPUS} GPUs")
+        path = Path(folder)
+        path.mkdir(parents=True, exist_ok=True)
+        if any(path.iterdir()):
+            raise PluginError(f"{folder} is not empty; remove it or name a new folder")
+        models = [model for model, count in counts for _ in range(count)]
+        hardware = Hardware("580.105.08", 13000, [_gpu(models, i) for i in range(len(models))])
+        tree.write(path, hardware)
+        StateFile(path).write(State(hardware))
+        return cls(path)
+
+    @property
+    def driver_root(self) -> Path:
+        return self.folder / tree.DRIVER_ROOT
+
+    def show(self) -> dict[str, Any]:
+        """The hardware's state as plain data."""
+        return dict(msgspec.to_builtins(self._file.read().hardware))
+
+    def library(self) -> library.Library:
+        """A stand-in for `ctypes.CDLL("libnvidia-ml.so.1")`."""
+        return library.Library(self._file)
+
+    @contextlib.contextmanager
+    def as_nvml(self) -> Iterator[None]:
+        """Within the block, pynvml talks to this node."""
+        nvml.use_library(self.library())
+        try:
+            yield
+        finally:
+            nvml.use_library(None)
+
+    def lose(self, gpu_uuid: str) -> None:
+        with self._file.edit() as state:
+            state.hardware.gpu(gpu_uuid).lost = True
+
+    def reset(self, gpu_uuid: str) -> None:
+        with self._file.edit() as state:
+            state.hardware.gpu(gpu_uuid).lost = False
+
+    def set_mig_mode(self, gpu_uuid: str, enabled: bool) -> None:
+        with self._file.edit() as state:
+            gpu = state.hardware.gpu(gpu_uuid)
+            if not gpu.specs.mig:
+                raise PluginError(f"the {gpu.specs.name} has no MIG mode")
+            gpu.mig_mode = "enabled" if enabled else "disabled"
+
+    def fault(
+        self,
+        function: str,
+        *,
+        error: str | None = None,
+        delay: float = 0,
+        gpu: str | None = None,
+        times: int | None = None,
+    ) -> None:
+        """Make an NVML function wait `delay` seconds, fail with `error`, or both."""
+        if not nvml.is_function(function):
+            raise PluginError(f"{function!r} is no NVML function, such as nvmlDeviceGetUUID")
+        if error is not None:
+            error = error.upper().removeprefix("NVML_ERROR_")
+            if error not in nvml.ERROR_CODES:
+                raise PluginError(f"{error!r} is no NVML error; use {', '.join(nvml.ERROR_CODES)}")
+        if not 0 <= delay <= 1e9 or not (error or delay):
+            raise PluginError("a fault needs an error, or a delay of 0 to 1e9 seconds")
+        with self._file.edit() as state:
+            if gpu is not None:
+                state.hardware.gpu(gpu)
+            name = library.plain_name(function)
+            state.faults.append(Fault(str(uuid.uuid4()), name, error, delay, gpu, times))
+
+    def clear_faults(self) -> None:
+        with self._file.edit() as state:
+            state.faults.clear()
+
+    def reboot(self) -> None:
+        with self._file.edit() as state:
+            state.faults.clear()
+            state.hardware.gpus = [_rebooted(gpu) for gpu in state.hardware.gpus]
+            tree.write_boot_id(self.folder)
+
+
+def _gpu(models: list[str], index: int) -> Gpu:
+    # On a node of several GPUs no minor equals its index, so code that confuses them fails.
+    minor = (index + max(1, len(models) // 4)) % len(models)
+    domain, slot = divmod(index, len(_BUSES))
+    return Gpu(models[index], f"GPU-{uuid.uuid4()}", minor, f"{domain:04x}:{_BUSES[slot]:02x}:00.0")
+
+
+def _rebooted(gpu: Gpu) -> Gpu:
+    fresh = Gpu(gpu.model, gpu.uuid, gpu.minor, gpu.pci_address)
+    if gpu.specs.keeps_mig_mode_over_reboots:
+        fresh.mig_mode = gpu.mig_mode
+    return fresh

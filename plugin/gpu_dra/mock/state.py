@@ -1,0 +1,92 @@
+"""A mock node's hardware and injected faults, in one file that any process can change."""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from gpu_cdi import atomic
+from gpu_dra.errors import PluginError
+from gpu_dra.mock.models import MODELS, Model
+
+
+class Gpu(msgspec.Struct, rename="camel"):
+    model: str
+    uuid: str
+    minor: int
+    pci_address: str
+    lost: bool = False
+    mig_mode: Literal["disabled", "enabled"] = "disabled"
+    compute_mode: str = "default"
+    time_slice: str = "default"
+    instances: list[object] = []
+
+    @property
+    def specs(self) -> Model:
+        return MODELS[self.model]
+
+
+class Hardware(msgspec.Struct, rename="camel"):
+    driver_version: str
+    cuda_version: int
+    gpus: list[Gpu]
+    """In the order of NVML's indices."""
+
+    def gpu(self, uuid: str) -> Gpu:
+        for gpu in self.gpus:
+            if gpu.uuid == uuid:
+                return gpu
+        raise PluginError(f"the mock node has no GPU {uuid!r}; gpu-dra mock show lists the UUIDs")
+
+
+class Fault(msgspec.Struct):
+    id: str
+    function: str
+    error: str | None
+    delay: float
+    gpu: str | None
+    times: int | None
+
+
+class State(msgspec.Struct):
+    hardware: Hardware
+    faults: list[Fault] = []
+
+
+class StateFile:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder / "state.json"
+        self._last: tuple[bytes, State] | None = None
+
+    def read(self) -> State:
+        """Shared between callers until the file changes, so not to be modified."""
+        with open(self.path, "rb", buffering=0) as file:
+            content = file.readall()
+        last = self._last
+        if last is None or last[0] != content:
+            last = self._last = content, self._decode(content)
+        return last[1]
+
+    def write(self, state: State) -> None:
+        atomic.write(self.path, msgspec.json.encode(state))
+
+    @contextlib.contextmanager
+    def edit(self) -> Iterator[State]:
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            state = self._decode(self.path.read_bytes())
+            yield state
+            self.write(state)
+        finally:
+            os.close(folder)
+
+    def _decode(self, content: bytes) -> State:
+        try:
+            return msgspec.json.decode(content, type=State)
+        except msgspec.DecodeError as error:
+            raise PluginError(f"{self.path} is damaged ({error}); create the node anew") from error

@@ -1,0 +1,1 @@
+"""Times DRA plugins over gRPC, against a real API server."""

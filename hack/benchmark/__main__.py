@@ -1,0 +1,105 @@
+"""Run it inside the test cluster: make benchmark ARGS='--help'."""
+
+import argparse
+import collections
+import contextlib
+import os
+import shlex
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from gpu_dra import DRIVER_NAME
+from gpu_dra.cluster.api import Api
+from gpu_dra.mock import MockNode
+from gpu_dra.mock.plugin import wait_for
+from hack.benchmark import workload
+from hack.benchmark.claims import Claims
+
+Subject = tuple[str, Callable[[], Iterator[workload.Figure]]]
+
+
+def main() -> None:
+    options = _parse_options()
+    api = Api(Path(os.environ["KUBECONFIG"]))
+    with (
+        contextlib.closing(Claims(api, os.environ["NODE_NAME"])) as claims,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        subjects = _subjects(options, claims, scratch)
+        figures = collections.defaultdict[str, dict[int, list[float]]](dict)
+        for _ in range(options.runs):
+            # In turns, so that a busy minute on the machine hits every plugin.
+            for column, (_, measure) in enumerate(subjects):
+                for label, value in measure():
+                    figures[label].setdefault(column, []).append(value)
+
+    print(f"| Median of {options.runs} runs | {' | '.join(name for name, _ in subjects)} |")
+    print(f"|---|{'---:|' * len(subjects)}")
+    for label, columns in figures.items():
+        print(
+            f"| {label} | {' | '.join(f'{statistics.median(c):.1f}' for c in columns.values())} |"
+        )
+
+
+def _subjects(options: argparse.Namespace, claims: Claims, scratch: str) -> list[Subject]:
+    if options.socket:
+        return [("plugin", partial(workload.measure, options.socket, options.cdi_root, claims))]
+    commands = [shlex.split(command) for command in options.command]
+    if not commands:
+        MockNode.create(scratch, {"h100": 8})
+        commands = [[str(Path(sys.executable).with_name("gpu-dra")), "run", "--mock", scratch]]
+    return [(Path(c[0]).name, partial(_start_and_measure, c, claims)) for c in commands]
+
+
+def _parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m hack.benchmark", description="By default, times gpu-dra on eight mock H100s."
+    )
+    subject = parser.add_mutually_exclusive_group()
+    subject.add_argument(
+        "--command",
+        action="append",
+        default=[],
+        help="starts a plugin, which gets its folders in the environment; repeat it to compare",
+    )
+    subject.add_argument("--socket", type=Path, help="the DRA socket of a plugin that is running")
+    parser.add_argument("--cdi-root", type=Path, default="/var/run/cdi", help="for --socket")
+    parser.add_argument("--runs", type=int, default=3)
+    return parser.parse_args()
+
+
+def _start_and_measure(command: list[str], claims: Claims) -> Iterator[workload.Figure]:
+    # As on a node, the records are on disk and the specs in memory.
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp") as disk,
+        tempfile.TemporaryDirectory(dir="/dev/shm") as cdi_root,
+        open(f"{disk}/log", "w+") as log,
+    ):
+        environment = {
+            **os.environ,
+            "CDI_ROOT": cdi_root,
+            "KUBELET_REGISTRAR_DIRECTORY_PATH": disk,
+            "KUBELET_PLUGINS_DIRECTORY_PATH": disk,
+        }
+        claims.delete_slices()
+        start = time.perf_counter()
+        with subprocess.Popen(command, env=environment, stdout=log, stderr=log) as plugin:
+            try:
+                wait_for(claims.published_devices, "the plugin's slices")
+                yield "Process start to slices published (ms)", (time.perf_counter() - start) * 1000
+                dra_socket = Path(disk, DRIVER_NAME, "dra.sock")
+                yield from workload.measure(dra_socket, Path(cdi_root), claims)
+            except BaseException:
+                print(Path(log.name).read_text()[-3000:], file=sys.stderr)
+                raise
+            finally:
+                plugin.terminate()
+
+
+main()

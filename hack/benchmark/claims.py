@@ -1,0 +1,46 @@
+"""Allocated claims in a namespace of the benchmark's own. It stands in for the scheduler."""
+
+import itertools
+import uuid
+from typing import Any
+
+from gpu_dra import DRIVER_NAME
+from gpu_dra.claims.claim import ClaimRef
+from gpu_dra.cluster import pool, publisher
+from gpu_dra.cluster.api import RESOURCE_API, Api
+
+Json = dict[str, Any]
+
+
+class Claims:
+    def __init__(self, api: Api, node_name: str) -> None:
+        self._api = api
+        self._node_name = node_name
+        self._own_slices = {"fieldSelector": pool.selector(node_name)}
+        self._namespace = f"benchmark-{uuid.uuid4().hex[:8]}"
+        self._path = f"{RESOURCE_API}/namespaces/{self._namespace}/resourceclaims"
+        self._numbers = itertools.count()
+        labels = {"resource.kubernetes.io/admin-access": "true"}
+        body = {"metadata": {"name": self._namespace, "labels": labels}}
+        api.request("POST", "/api/v1/namespaces", object, body=body)
+
+    def close(self) -> None:
+        self._api.request("DELETE", f"/api/v1/namespaces/{self._namespace}", object)
+
+    def published_devices(self) -> list[str]:
+        slices = self._api.request("GET", publisher.SLICES, Json, query=self._own_slices)["items"]
+        return sorted(device["name"] for s in slices for device in s["spec"].get("devices", []))
+
+    def delete_slices(self) -> None:
+        self._api.request("DELETE", publisher.SLICES, object, query=self._own_slices)
+
+    def allocate(self, device: str, *, admin_access: bool = False) -> ClaimRef:
+        name = f"claim-{next(self._numbers)}"
+        admin = {"adminAccess": True} if admin_access else {}
+        request = {"name": "gpu", "exactly": {"deviceClassName": DRIVER_NAME, **admin}}
+        body = {"metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}}
+        claim = self._api.request("POST", self._path, Json, body=body)
+        result = {"request": "gpu", "driver": DRIVER_NAME, "pool": self._node_name, **admin}
+        claim["status"] = {"allocation": {"devices": {"results": [{**result, "device": device}]}}}
+        self._api.request("PUT", f"{self._path}/{name}/status", object, body=claim)
+        return ClaimRef(claim["metadata"]["uid"], self._namespace, name)

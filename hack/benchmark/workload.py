@@ -1,0 +1,103 @@
+"""The calls that are timed, on a plugin that is already serving."""
+
+import itertools
+import re
+import socket
+import statistics
+import struct
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from gpu_dra.claims.claim import ClaimRef
+from gpu_dra.kubelet.wire import dra_pb2
+from gpu_dra.mock import kubelet
+from hack.benchmark.claims import Claims
+
+# The kubelet's default limit of pods on a node.
+FULL_NODE = 110
+_SINGLE_CALLS = 50
+_ATTEMPTS = 5
+
+Figure = tuple[str, float]
+
+
+def measure(dra_socket: Path, cdi_root: Path, claims: Claims) -> Iterator[Figure]:
+    devices = claims.published_devices()
+    if not devices:
+        sys.exit("The plugin has published no device for this node.")
+    singles = [claims.allocate(d) for d in _cycled(devices, _SINGLE_CALLS)]
+    few = [claims.allocate(device) for device in devices[:8]]
+    # Admin access lets more claims be held than there are GPUs.
+    many = [claims.allocate(d, admin_access=True) for d in _cycled(devices, FULL_NODE)]
+
+    with kubelet.Kubelet(dra_socket) as client:
+        calls = _Calls(client)
+        prepare, unprepare = calls.one_by_one(singles)
+        yield "One prepare (ms)", prepare
+        yield "One unprepare (ms)", unprepare
+        yield f"{len(few)} prepares at once (ms)", calls.prepare(few)
+        yield f"{len(few)} unprepares at once (ms)", calls.unprepare(few)
+        yield f"{FULL_NODE} prepares at once (ms)", calls.prepare(many)
+        cdi_bytes = sum(file.stat().st_size for file in cdi_root.iterdir())
+        yield f"One prepare with {FULL_NODE} held (ms)", calls.one_by_one(singles)[0]
+        yield f"{FULL_NODE} unprepares at once (ms)", calls.unprepare(many)
+        yield "Calls that failed and were sent again", calls.failures
+        yield f"CDI specs for {FULL_NODE} claims (KiB)", cdi_bytes / 1024
+        yield "Resident memory afterwards (MiB)", _resident_kib(dra_socket) / 1024
+
+
+def _cycled(devices: list[str], count: int) -> Iterator[str]:
+    return itertools.islice(itertools.cycle(devices), count)
+
+
+class _Calls:
+    """Times are in milliseconds."""
+
+    def __init__(self, client: kubelet.Kubelet) -> None:
+        self._stub = client.stub
+        self.failures = 0
+
+    def one_by_one(self, claims: list[ClaimRef]) -> tuple[float, float]:
+        times = [(self.prepare([claim]), self.unprepare([claim])) for claim in claims]
+        return statistics.median(t[0] for t in times), statistics.median(t[1] for t in times)
+
+    def prepare(self, claims: list[ClaimRef]) -> float:
+        request = dra_pb2.NodePrepareResourcesRequest
+        return self._at_once(self._stub.NodePrepareResources, request, claims)
+
+    def unprepare(self, claims: list[ClaimRef]) -> float:
+        request = dra_pb2.NodeUnprepareResourcesRequest
+        return self._at_once(self._stub.NodeUnprepareResources, request, claims)
+
+    def _at_once(self, method: Any, request: Any, claims: list[ClaimRef]) -> float:
+        """One call for each claim, as for one pod each, until all have succeeded."""
+        waiting = {claim.uid: request(claims=[kubelet.on_wire(claim)]) for claim in claims}
+        start = time.perf_counter()
+        for _ in range(_ATTEMPTS):
+            answers = dict(zip(waiting, _send(method, list(waiting.values())), strict=True))
+            elapsed = time.perf_counter() - start
+            failed = [u for u, a in answers.items() if u not in a.claims or a.claims[u].error]
+            if not failed:
+                return elapsed * 1000
+            # At once, which is kinder than the kubelet's minute.
+            self.failures += len(failed)
+            waiting = {uid: waiting[uid] for uid in failed}
+        sys.exit(f"A call failed {_ATTEMPTS} times: {answers[failed[0]]}")
+
+
+def _send(method: Any, requests: list[Any]) -> list[Any]:
+    if len(requests) == 1:  # A future would cost the client a thread.
+        return [method(requests[0], timeout=kubelet.CALL_SECONDS)]
+    calls = [method.future(request, timeout=kubelet.CALL_SECONDS) for request in requests]
+    return [call.result() for call in calls]
+
+
+def _resident_kib(dra_socket: Path) -> int:
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(dra_socket))
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    status = Path(f"/proc/{struct.unpack('iII', credentials)[0]}/status").read_text()
+    return int(re.findall(r"VmRSS:\s*(\d+)", status)[0])

@@ -12,15 +12,19 @@ from pathlib import Path
 TEMPORARY_SUFFIX = ".tmp"
 
 
-def holds(path: Path, content: bytes) -> bool:
+def read(path: str | Path) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
+
+
+def holds(path: str | Path, content: bytes) -> bool:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(len(content) + 1) == content
+        return read(path) == content
     except OSError:
         return False
 
 
-def write(path: Path, content: bytes) -> None:
+def write(path: str | Path, content: bytes) -> None:
     """Leave a file that is right alone: each change makes runtimes re-read every spec."""
     if holds(path, content):
         return
@@ -30,7 +34,7 @@ def write(path: Path, content: bytes) -> None:
         try:
             _write_plainly(temporary, content)
         except FileNotFoundError:
-            path.parent.mkdir(parents=True, exist_ok=True)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             _write_plainly(temporary, content)
         os.replace(temporary, path)
     except OSError as error:
@@ -39,7 +43,7 @@ def write(path: Path, content: bytes) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
-def remove(path: Path) -> None:
+def remove(path: str | Path) -> None:
     """Return only if the file is gone."""
     for name in (f"{path}{TEMPORARY_SUFFIX}", path):
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):

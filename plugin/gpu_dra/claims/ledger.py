@@ -2,7 +2,7 @@
 
     <boot id>/claims/<claim UID>.json             prepared: the kubelet may have the answer
     <boot id>/claims/<claim UID>.unfinished.json  being prepared or undone: no container uses it
-    <boot id>/holds/<GPU UUID>/<claim UID>        empty; finds a GPU's holder without a search
+    <boot id>/holds/<GPU UUID>/<claim UID>        a hard link; its name finds a GPU's holder
 
 Nothing is cached, because another plugin process may share the folder. Nothing is synced to disk,
 because a power loss also ends all that a record describes. Callers hold the claim's lock, and the
@@ -30,13 +30,16 @@ class _Header(msgspec.Struct):
 
 
 class Ledger:
+    """Paths are strings here, because pathlib would cost more than the file system does."""
+
     def __init__(self, folder: Path, boot_id: str) -> None:
-        self._boot = folder / boot_id
-        self._claims = self._boot / "claims"
-        self._holds = self._boot / "holds"
+        self._folder = folder
+        self._boot_id = boot_id
+        self._claims = f"{folder}/{boot_id}/claims"
+        self._holds = f"{folder}/{boot_id}/holds"
 
     def is_prepared(self, uid: str) -> bool:
-        return self._prepared(uid).exists()
+        return os.path.exists(self._prepared(uid))
 
     def read(self, uid: str) -> Record | None:
         """None also for a damaged record. Its holds still keep its GPUs from other claims."""
@@ -46,19 +49,21 @@ class Ledger:
         return None
 
     def holders(self, gpu_uuid: str) -> list[ClaimRef]:
-        uids = _names(self._holds / gpu_uuid)
+        uids = _names(f"{self._holds}/{gpu_uuid}")
         return [record.claim if (record := self.read(uid)) else ClaimRef(uid) for uid in uids]
 
     def gpus_held_by(self, uid: str) -> set[str]:
-        return {gpu for gpu in _names(self._holds) if (self._holds / gpu / uid).exists()}
+        return {gpu for gpu in _names(self._holds) if os.path.exists(self._hold(gpu, uid))}
 
     def write(self, record: Record, *, prepared: bool) -> None:
         uid = record.claim.uid
         file = self._prepared(uid) if prepared else self._unfinished(uid)
         atomic.write(file, msgspec.json.encode(record))
         for gpu_uuid in record.held:
-            (self._holds / gpu_uuid).mkdir(parents=True, exist_ok=True)
-            (self._holds / gpu_uuid / uid).touch()
+            if not os.path.isdir(f"{self._holds}/{gpu_uuid}"):
+                os.makedirs(f"{self._holds}/{gpu_uuid}")
+            with contextlib.suppress(FileExistsError):
+                os.link(file, self._hold(gpu_uuid, uid))
 
     def mark_prepared(self, uid: str) -> None:
         os.replace(self._unfinished(uid), self._prepared(uid))
@@ -69,11 +74,7 @@ class Ledger:
 
     def remove(self, uid: str, gpu_uuids: set[str]) -> None:
         for gpu_uuid in gpu_uuids:
-            if uid in (holders := _names(self._holds / gpu_uuid)):
-                (self._holds / gpu_uuid / uid).unlink()
-            if holders in ([], [uid]):
-                with contextlib.suppress(OSError):  # An empty folder holds nothing.
-                    (self._holds / gpu_uuid).rmdir()
+            atomic.remove(self._hold(gpu_uuid, uid))
         atomic.remove(self._prepared(uid))
         atomic.remove(self._unfinished(uid))
 
@@ -81,7 +82,7 @@ class Ledger:
         """The UIDs of claims that are unfinished, or that an earlier boot prepared."""
         names = [name for name in _names(self._claims) if ".unfinished." in name]
         for boot in self._earlier_boots():
-            names += _names(boot / self._claims.name)
+            names += _names(f"{boot}/claims")
         return {name.partition(".")[0] for name in names}
 
     def forget_earlier_boots(self) -> None:
@@ -90,25 +91,27 @@ class Ledger:
             shutil.rmtree(boot, ignore_errors=True)
 
     def _earlier_boots(self) -> list[Path]:
-        names = _names(self._boot.parent)
-        return [self._boot.parent / name for name in names if name != self._boot.name]
+        return [self._folder / name for name in _names(self._folder) if name != self._boot_id]
 
-    def _prepared(self, uid: str) -> Path:
-        return self._claims / f"{uid}.json"
+    def _prepared(self, uid: str) -> str:
+        return f"{self._claims}/{uid}.json"
 
-    def _unfinished(self, uid: str) -> Path:
-        return self._claims / f"{uid}.unfinished.json"
+    def _unfinished(self, uid: str) -> str:
+        return f"{self._claims}/{uid}.unfinished.json"
+
+    def _hold(self, gpu_uuid: str, uid: str) -> str:
+        return f"{self._holds}/{gpu_uuid}/{uid}"
 
 
-def _names(folder: Path) -> list[str]:
+def _names(folder: str | Path) -> list[str]:
     try:
         return os.listdir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return []
 
 
-def _decode(file: Path) -> Record | None:
-    content = file.read_bytes()
+def _decode(file: str) -> Record | None:
+    content = atomic.read(file)
     try:
         if (version := msgspec.json.decode(content, type=_Header).version) > FORMAT_VERSION:
             raise PluginError(

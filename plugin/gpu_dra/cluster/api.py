@@ -50,7 +50,9 @@ class Api:
                 f"cannot use {source}: {type(error).__name__}: {error}; "
                 "set KUBECONFIG to a working kubeconfig, or run the plugin in a pod"
             ) from error
-        self._http.headers["User-Agent"] = "gpu-dra"
+        self._http.headers = httpx2.Headers({"User-Agent": "gpu-dra", "Accept": "application/json"})
+        # A whole URL is parsed once, and a relative one three times.
+        self._server = config.cluster.server.rstrip("/")
 
     def request(
         self,
@@ -65,7 +67,7 @@ class Api:
         with self._translating_errors():
             response = self._http.request(
                 method,
-                path,
+                self._server + path,
                 params=query,
                 content=None if body is None else msgspec.json.encode(body),
                 headers=None if body is None else {"Content-Type": "application/json"},
@@ -82,7 +84,9 @@ class Api:
         timeout = httpx2.Timeout(REQUEST_SECONDS, read=silence)
         with (
             self._translating_errors(),
-            self._http.stream("GET", path, params=query, timeout=timeout) as response,
+            self._http.stream(
+                "GET", self._server + path, params=query, timeout=timeout
+            ) as response,
         ):
             _check(response)
             yield (msgspec.json.decode(line, type=event) for line in response.iter_lines() if line)
@@ -93,7 +97,7 @@ class Api:
             yield
         except (httpx2.RequestError, OSError, lightkube.ConfigError) as error:
             raise PassingError(
-                f"the API server at {self._http.base_url} is unreachable "
+                f"the API server at {self._server} is unreachable "
                 f"({type(error).__name__}: {error}); check it and the node's network"
             ) from error
         except msgspec.DecodeError as error:

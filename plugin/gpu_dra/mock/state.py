@@ -64,8 +64,7 @@ class StateFile:
 
     def read(self) -> State:
         """Shared between callers until the file changes, so not to be modified."""
-        with open(self.path, "rb", buffering=0) as file:
-            content = file.readall()
+        content = atomic.read(self.path)
         last = self._last
         if last is None or last[0] != content:
             last = self._last = content, self._decode(content)

@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from gpu_cdi import files, libraries, nodes
 from gpu_cdi.errors import CdiError
@@ -32,23 +33,22 @@ class Driver:
                 f"{version}; if the driver was replaced, restart the plugin"
             )
         self._folders = list(dict.fromkeys(library.folder for library in self._core))
-        changing = (*self._folders, *(place for socket in files.SOCKETS for place in socket))
-        self._witnesses = [
-            *(str(roots.driver.here(path)) for path in changing),
-            *(str(roots.dev.here(path)) for path in ("/dev", "/dev/dri")),
-        ]
-        self._marks = self._read_marks()
         self.common_edits = self._common_edits()
+        self._has_uvm = any(node.path == nodes.UVM for node in self.common_edits.device_nodes)
+        self._witnesses = self._choose_witnesses()
+        self._marks = self._read_marks()
 
     def changed_on_disk(self) -> bool:
         """A check quick enough for every container: a missing mount source fails its start."""
+        if not self._has_uvm and nodes.is_uvm_loaded(self._roots):
+            return True
         return self._read_marks() != self._marks
 
     def gaps(self) -> Iterator[str]:
         """What is missing for CUDA to work, though tools such as nvidia-smi may."""
         if not any(library.name.startswith("libcuda.") for library in self._core):
             yield f"libcuda.so.{self.version} is not under the driver root; install it"
-        if not any(node.path == nodes.UVM for node in self.common_edits.device_nodes):
+        if not self._has_uvm:
             yield "the nvidia-uvm kernel module is not loaded; run nvidia-modprobe -u -c=0"
 
     def gpu_edits(self, minor: int, pci_address: str) -> Edits:
@@ -115,6 +115,18 @@ class Driver:
         program = ("nvidia-ctk", "hook") if is_ctk else ("nvidia-cdi-hook",)
         environment = ("NVIDIA_CTK_DEBUG=false",)
         return (Hook("createContainer", self._hook_path, (*program, *arguments), environment),)
+
+    def _choose_witnesses(self) -> list[str]:
+        """A folder's time changes when a file comes or goes, so it stands for all its files."""
+        driver = self._roots.driver
+        sockets = {place for places in files.SOCKETS for place in places}
+        folders = {
+            driver.path / Path(mount.host_path).parent.relative_to(driver.host_path)
+            for mount in self.common_edits.mounts
+            if mount.container_path not in sockets
+        }
+        dev = map(self._roots.dev.here, ("/dev", "/dev/dri"))
+        return [str(path) for path in (*folders, *map(driver.here, sockets), *dev)]
 
     def _read_marks(self) -> list[tuple[int, int, int] | None]:
         return [_mark(path) for path in self._witnesses]

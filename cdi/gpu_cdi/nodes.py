@@ -27,6 +27,10 @@ def control_nodes(roots: Roots) -> tuple[DeviceNode, ...]:
     return _main_node(roots, "/dev/nvidiactl", 255), *filter(None, optional)
 
 
+def is_uvm_loaded(roots: Roots) -> bool:
+    return "nvidia-uvm" in _character_majors(roots)
+
+
 def gpu_node(roots: Roots, minor: int) -> DeviceNode:
     return _main_node(roots, f"/dev/nvidia{minor}", minor)
 

@@ -62,6 +62,11 @@ def _folder(text: str) -> Path:
     return path
 
 
+def _level(text: str) -> int:
+    # Manifests for Go programs write -v=4, and click keeps that sign.
+    return int(_matching(r"[0-9]{1,9}", "a whole number")(text.removeprefix("=")))
+
+
 def _flag(
     name: str, parse: Callable[[str], object], text: str, *other_variables: str, **settings: Any
 ) -> click.Option:
@@ -151,8 +156,9 @@ _FLAGS: list[click.Parameter] = [
     ),
     click.Option(
         ["-v", "--v", "verbosity"],
-        type=click.IntRange(min=0),
-        default=0,
+        callback=_parsed(_level),
+        metavar="N",
+        default="0",
         envvar="LOG_VERBOSITY",
         help="From 5 on, repeated errors are logged too.",
         show_envvar=True,

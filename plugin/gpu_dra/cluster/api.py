@@ -21,6 +21,8 @@ T = TypeVar("T")
 
 RESOURCE_API = "/apis/resource.k8s.io/v1"
 REQUEST_SECONDS = 10.0
+# No cap, or slow requests would hold up the others. Idle connections save the next TLS handshake.
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=90)
 
 
 class StatusError(PluginError):
@@ -43,7 +45,8 @@ class Api:
             else:
                 config = lightkube.KubeConfig.from_service_account().get()
             assert config is not None
-            self._http = client_adapter.Client(config, client_adapter.ConnectionParams())
+            settings = client_adapter.ConnectionParams().httpx_params(config)
+            self._http = httpx2.Client(**settings, limits=_LIMITS)
         except Exception as error:  # lightkube lets the errors of its parsers through.
             source = f"the kubeconfig {kubeconfig}" if kubeconfig else "the pod's service account"
             raise PluginError(

@@ -1,0 +1,68 @@
+"""These tests run inside the real cluster, by `make e2e`."""
+
+import os
+import uuid
+
+import pytest
+
+from gpu_dra.mock import MockNode
+from gpu_dra.mock.plugin import Plugin, wait_for
+from tests.e2e import cluster
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kubeconfig(tmp_path_factory):
+    """The plugin's own service account, so that the tests also prove the RBAC."""
+    if "GPU_DRA_CLUSTER" not in os.environ:
+        pytest.fail("these tests need the test cluster: run make e2e", pytrace=False)
+    cluster.kubectl("apply", "-f", "deploy/rbac.yaml", "-f", "deploy/examples/device-class.yaml")
+    return cluster.service_account_kubeconfig(tmp_path_factory.mktemp("account") / "kubeconfig")
+
+
+@pytest.fixture
+def node(tmp_path):
+    return MockNode.create(tmp_path / "node", {"h100": 6, "l40s": 2})
+
+
+@pytest.fixture
+def api():
+    return cluster.admin_api()
+
+
+@pytest.fixture
+def new_plugin(node, kubeconfig, tmp_path):
+    def new(*flags, **options):
+        return Plugin(
+            cluster.KUBELET_ROOT,
+            kubeconfig,
+            os.environ["NODE_NAME"],
+            *("--mock", str(node.folder), *flags),
+            cdi_root=cluster.CDI_ROOT,
+            **options,
+        )
+
+    return new
+
+
+@pytest.fixture
+def plugin(new_plugin, node, api):
+    with new_plugin() as plugin:
+        uuids = {gpu["uuid"] for gpu in node.show()["gpus"]}
+
+        def is_published():
+            devices = cluster.published(api).values()
+            return {device["attributes"]["uuid"]["string"] for device in devices} == uuids
+
+        wait_for(is_published, "the slice")
+        cluster.wait_registered(plugin)
+        yield plugin
+        print(plugin.log())
+
+
+@pytest.fixture
+def space(plugin):
+    """Every test ends by deleting its pods and checking that nothing of them is left."""
+    space = cluster.Namespace(f"test-{uuid.uuid4().hex[:8]}")
+    yield space
+    space.empty()
+    assert cluster.claim_files() == []

@@ -1,0 +1,111 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from click.testing import CliRunner
+
+from gpu_dra.claims.claim import ClaimRef
+from gpu_dra.cli import gates
+from gpu_dra.cli.main import main
+from gpu_dra.mock.kubelet import Kubelet, handshake
+from gpu_dra.mock.plugin import wait_for
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--node-name", "Big Node"], "not a node's name"),
+        (["--exclude-gpus", "gpu-3"], "neither a GPU's UUID nor a PCI address"),
+        (["--feature-gates", "DynamicMig=true"], "no feature gate; the gates are"),
+        (["--feature-gates", "MPSSupport"], "write MPSSupport=true or"),
+        (["--feature-gates", "DynamicMIG=true"], "this version has no DynamicMIG"),
+        (["--pod-uid", "../x"], "not a pod's UID"),
+        (["--cdi-root", ""], "name a folder"),
+        (["--logging-format", "xml"], "'text', 'json'"),
+    ],
+)
+def test_a_wrong_flag_is_named_with_the_fix(flags, complaint):
+    outcome = CliRunner().invoke(main, ["run", "--node-name", "n", *flags])
+    assert outcome.exit_code == 2
+    assert flags[0] in outcome.output
+    assert complaint in outcome.output
+
+
+def test_gates_are_read_as_the_go_chart_writes_them():
+    assert gates.check("MPSSupport=true, DynamicMIG=false,") is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--kubeconfig", "/absent"], "cannot use the kubeconfig /absent"),
+        (["--kubeconfig", __file__], "set KUBECONFIG to a working kubeconfig"),
+        (["--mock", "/absent"], "make one with gpu-dra mock create"),
+        (["--mock", "", "--host-root", "/absent"], "set HOST_ROOT"),
+        (["--kubelet-plugins-directory-path", "/dev/null/x"], "/dev/null/x"),
+        (["--kubelet-registrar-directory-path", "/" + "x" * 90], "longer than 107 bytes"),
+    ],
+)
+def test_a_start_that_cannot_work_ends_with_one_line(new_plugin, flags, complaint):
+    with new_plugin(*flags) as plugin:
+        assert plugin.process.wait(30) == 1
+    [line] = plugin.log().splitlines()
+    assert complaint in line
+
+
+def test_the_go_plugins_variables_set_it_up(folder, node, server, uuids):
+    odd = folder / "a b%41?#"
+    environment = {
+        "NODE_NAME": server.node_name,
+        "KUBECONFIG": str(server.kubeconfig),
+        "CDI_ROOT": str(folder / "specs"),
+        "KUBELET_REGISTRAR_DIRECTORY_PATH": str(odd),
+        "KUBELET_PLUGINS_DIRECTORY_PATH": str(odd),
+        "NVIDIA_CDI_HOOK_PATH": "/opt/nvidia-cdi-hook",
+        "EXCLUDE_GPUS": uuids["gpu-0"],
+        "FEATURE_GATES": "",
+        "POD_UID": "1234",
+    }
+    command = [sys.executable, "-m", "gpu_dra", "run", "--mock", node.folder, "-v=4"]
+    with subprocess.Popen(command, env=environment) as process:
+        try:
+            [published] = wait_for(server.slices, "the slice")
+            endpoint = handshake(odd / "gpu.nvidia.com-1234-reg.sock").endpoint
+            assert endpoint == str(odd / "gpu.nvidia.com/dra-1234.sock")
+            claim = server.allocate("a", "gpu-1")
+            with Kubelet(endpoint) as kubelet:
+                assert kubelet.prepare(claim)[claim.uid].devices
+        finally:
+            process.terminate()
+    assert len(published["spec"]["devices"]) == 3
+    assert "/opt/nvidia-cdi-hook" in next((folder / "specs").glob("*driver*")).read_text()
+
+
+@pytest.mark.parametrize("form", ["text", "json"])
+def test_each_event_is_one_line_that_names_the_claim(new_plugin, server, form):
+    good, evil = server.allocate("good", "gpu-0"), ClaimRef("uid", "ns", 'x"\nforged')
+    with new_plugin("--logging-format", form) as plugin, plugin.register() as kubelet:
+        kubelet.prepare(good, evil)
+    lines = plugin.log().splitlines()
+    if form == "json":
+        events = {event["msg"]: event for event in map(json.loads, lines)}
+        assert events["prepared"].items() >= good.log_fields.items()
+        assert events["cannot prepare"].items() >= evil.log_fields.items()
+    else:
+        assert all(line.startswith("20") for line in lines)
+        assert f'INFO "prepared" namespace=default name=good uid={good.uid}' in plugin.log()
+
+
+def test_the_daemon_does_not_import_what_only_people_read():
+    code = "import sys, gpu_dra.cli.main, gpu_dra.cli.daemon; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"rich", "http.server", "gpu_dra.mock.kubelet"} & set(modules)
+
+
+def test_the_demo_shows_every_stage_and_ends(tmp_path):
+    command = [sys.executable, "-m", "gpu_dra", "demo"]
+    output = subprocess.check_output(command, text=True, cwd=tmp_path, timeout=60)
+    stages = ["found a GPU", "81559Mi", "prepared default/training", "/dev/nvidia1", "is held by"]
+    places = [output.index(text) for text in (*stages, "is lost", "removed cdi/", "Nothing of")]
+    assert places == sorted(places)

@@ -1,0 +1,79 @@
+import threading
+from concurrent import futures
+
+import pytest
+from msgspec.structs import replace
+
+from gpu_dra.cluster.claims import ClaimReader
+from gpu_dra.deadline import Deadline
+from gpu_dra.errors import PluginError
+from gpu_dra.mock.api_store import Refusal
+from gpu_dra.mock.plugin import wait_for
+from tests.rig import result
+
+
+@pytest.fixture
+def fetch(api):
+    reader = ClaimReader(api)
+    return lambda claim, seconds=20: reader.fetch(claim, Deadline.after(seconds))
+
+
+def refuse(server, failure, times):
+    def before_request(method, path):
+        if len(server.requests) <= times:
+            raise failure
+
+    server.before_request = before_request
+
+
+def test_one_request_fetches_the_allocation(fetch, server):
+    claim = server.allocate("a", "gpu-0", {"device": "gpu-1", "adminAccess": True, "new": 1})
+    assert fetch(claim).results == (result("gpu-0"), result("gpu-1", admin_access=True))
+    assert len(server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("devices", "change", "complaint"),
+    [
+        ((), {}, "not allocated"),
+        (("gpu-0",), {"uid": "earlier"}, "was replaced"),
+        (("gpu-0",), {"name": "../../secrets/a"}, "no namespace and name"),
+        (("gpu-0",), {"name": ""}, "no namespace and name"),
+    ],
+)
+def test_a_claim_that_is_not_the_one_asked_for_is_refused(
+    fetch, server, devices, change, complaint
+):
+    with pytest.raises(PluginError, match=complaint):
+        fetch(replace(server.allocate("a", *devices), **change))
+
+
+@pytest.mark.parametrize("failure", [ConnectionResetError(), Refusal(503, "x"), Refusal(429, "x")])
+def test_a_short_outage_is_waited_out(fetch, server, failure):
+    refuse(server, failure, times=3)
+    assert fetch(server.allocate("a", "gpu-0")).results
+
+
+def test_a_long_outage_ends_at_the_deadline_with_its_cause(fetch, server):
+    refuse(server, ConnectionResetError(), times=10_000)
+    with pytest.raises(PluginError, match=r"API server at http://127\.0\.0\.1:\d+ is unreachable"):
+        fetch(server.allocate("a", "gpu-0"), seconds=0.5)
+
+
+def test_a_missing_permission_fails_at_once(fetch, server):
+    refuse(server, Refusal(403, "forbidden"), times=1)
+    with pytest.raises(PluginError, match=r"403: forbidden; check .* RBAC"):
+        fetch(server.allocate("a", "gpu-0"))
+
+
+def test_slow_requests_do_not_use_up_the_connections(fetch, server):
+    may_answer = threading.Event()
+    server.before_request = lambda method, path: "slow" in path and may_answer.wait(60)
+    with futures.ThreadPoolExecutor(120) as threads:
+        slow = [threads.submit(fetch, server.allocate(f"slow-{n}", "gpu-0")) for n in range(120)]
+        try:
+            wait_for(lambda: len(server.requests) >= 100, "the slow requests")
+            assert fetch(server.allocate("quick", "gpu-0"), seconds=4).results
+            assert not any(call.done() for call in slow)
+        finally:
+            may_answer.set()

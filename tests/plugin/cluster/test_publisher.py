@@ -1,0 +1,124 @@
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from gpu_dra.background import Background
+from gpu_dra.cluster import pool, watch
+from gpu_dra.cluster.publisher import SLICES, Publisher
+from gpu_dra.mock.api_store import Refusal
+from gpu_dra.mock.plugin import wait_for
+from tests.api_contract import TAINTED, ApiContract, devices, publish, shape
+
+
+class TestTheStandIn(ApiContract):
+    @pytest.fixture(autouse=True, params=["taints kept", "taints dropped"])
+    def _gates(self, request, server):
+        server.store.drops_taints = request.param == "taints dropped"
+
+
+@pytest.fixture
+def running(api, server, monkeypatch):
+    """The publisher and its watch, settled."""
+    monkeypatch.setattr(watch, "WATCH_SECONDS", (1, 1))
+    monkeypatch.setattr(watch, "GRACE_SECONDS", 0.5)
+    publisher = Publisher(api, server.node_name, lambda: devices(2))
+    background = Background()
+    for loop in (publisher, watch.SliceWatch(api, server.node_name, publisher.wake)):
+        background.repeat("loop", lambda loop=loop: loop.turn(background.stopping), 0.01)
+    wait_for(lambda: server.slices() and len(lists(server)) >= 2, "the first slice")
+    yield
+    background.stop()
+    assert background.wait() == 0
+
+
+def lists(server):
+    return [path for _, path in server.requests if re.search(r"slices\?field", path)]
+
+
+def watches(server):
+    return [path for _, path in server.requests if "watch=" in path]
+
+
+def delete_and_await_return(server):
+    [old] = server.slices()
+    server.store.delete(f"{SLICES}/{old['metadata']['name']}")
+    [new] = wait_for(server.slices, "the slice's return", 10)
+    assert new["spec"]["devices"] == old["spec"]["devices"]
+    assert new["spec"]["pool"]["generation"] > old["spec"]["pool"]["generation"]
+
+
+@pytest.mark.parametrize("fate", ["drop", "expire", "stall"])
+def test_a_deleted_slice_returns_whatever_became_of_the_watch(running, server, fate):
+    delete_and_await_return(server)
+    server.end_watches(fate)
+    delete_and_await_return(server)
+
+
+def test_a_rotated_token_is_picked_up(running, server):
+    server.rotate_token()
+    server.end_watches("drop")
+    delete_and_await_return(server)
+
+
+@pytest.mark.parametrize("failure", [ConnectionResetError(), Refusal(503, "x"), Refusal(403, "x")])
+def test_an_outage_is_outlasted(running, server, failure):
+    def refuse_some(method, path):
+        if len(server.requests) < until:
+            raise failure
+
+    until = len(server.requests) + 5
+    server.before_request = refuse_some
+    server.end_watches("drop")
+    delete_and_await_return(server)
+
+
+def test_an_edit_by_someone_else_is_reverted(running, server):
+    [right] = server.slices()
+    edited = {**right, "spec": {**right["spec"], "devices": []}}
+    server.store.replace(f"{SLICES}/{right['metadata']['name']}", edited)
+    wait_for(lambda: server.slices()[0]["spec"]["devices"] == right["spec"]["devices"], "repair")
+
+
+def test_an_idle_node_only_renews_its_own_watch(running, server):
+    wait_for(lambda: len(watches(server)) >= 2, "a renewal")
+    server.requests.clear()
+    wait_for(lambda: len(watches(server)) >= 2, "two more")
+    assert len(server.requests) == len(watches(server))
+    assert all("spec.nodeName%3Dtest-node" in path for path in watches(server))
+
+
+def test_nothing_is_written_before_the_gpus_are_known(api, owner):
+    before = publish(api, owner, devices(2))
+    assert publish(api, owner, None) == before
+
+
+def test_slices_with_taints_split_at_64(api, owner):
+    assert shape(publish(api, owner, [*devices(64), TAINTED])) == [(64, 1, 2), (1, 1, 2)]
+
+
+def test_slices_of_other_drivers_and_nodes_are_left_alone(api, owner, server):
+    [ours] = pool.slices(owner, devices(1), 1)
+    for name, change in {"a": {"driver": "nic.example.com"}, "b": {"node_name": "other"}}.items():
+        body = replace(ours, metadata=pool.Metadata(name), spec=replace(ours.spec, **change))
+        api.request("POST", SLICES, dict, body=body)
+    before = server.slices()
+    publish(api, owner, [])
+    assert server.slices()[1:] == before
+
+
+def test_a_node_that_was_registered_anew_becomes_the_owner(api, owner, server):
+    publish(api, owner, devices(1))
+    server.store.delete(f"/api/v1/nodes/{owner.name}")
+    new = server.store.create("/api/v1/nodes", {"metadata": {"name": owner.name}})
+    [published] = publish(api, owner, devices(1))
+    assert published["metadata"]["ownerReferences"][0]["uid"] == new["metadata"]["uid"]
+
+
+def test_long_node_names_give_valid_and_distinct_slice_names(owner):
+    nodes = [replace(owner, name="n" * 252 + last) for last in "ab"]
+    assert {len(name) for name in {pool.slices(n, [], 1)[0].metadata.name for n in nodes}} == {253}
+    assert (
+        pool.slices(nodes[0], [], 1)[0].metadata.name
+        != pool.slices(nodes[1], [], 1)[0].metadata.name
+    )

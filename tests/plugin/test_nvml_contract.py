@@ -1,0 +1,98 @@
+"""What the plugin assumes of NVML. These only read, and run on the mock and on a real library.
+
+The real one is looked for under NVIDIA_DRIVER_ROOT, by default `/`.
+"""
+
+import ctypes
+import os
+import re
+from pathlib import Path
+
+import pynvml
+import pytest
+
+from gpu_cdi import libraries
+from gpu_cdi.errors import CdiError
+from gpu_cdi.roots import Root
+from gpu_dra import nvml
+from gpu_dra.devices import gpu as gpus
+from gpu_dra.mock import MockNode
+from gpu_dra.mock.models import MODELS
+
+
+def real_libraries():
+    path = Path(os.environ.get("NVIDIA_DRIVER_ROOT", "/"))
+    root = Root(path, path)
+    try:
+        return [str(root.here(libraries.find_nvml(root)))]
+    except CdiError:
+        if "NVIDIA_DRIVER_ROOT" in os.environ:
+            raise
+        return []
+
+
+@pytest.fixture(params=["mock", *real_libraries()])
+def library(request, tmp_path):
+    if request.param == "mock":
+        nvml.use_library(MockNode.create(tmp_path, dict.fromkeys(MODELS, 1)).library())
+    else:
+        nvml.use_library(ctypes.CDLL(request.param))
+
+
+@pytest.fixture
+def handles(library):
+    nvml.init()
+    assert nvml.gpu_count() > 0
+    yield [nvml.Handle(index) for index in range(nvml.gpu_count())]
+    nvml.shutdown()
+
+
+def test_calls_fail_outside_a_session_and_sessions_are_counted(library):
+    nvml.init()
+    nvml.init()
+    nvml.shutdown()
+    assert nvml.gpu_count() > 0
+    nvml.shutdown()
+    with pytest.raises(nvml.NvmlError, match="UNINITIALIZED"):
+        nvml.gpu_count()
+
+
+def test_versions_have_their_forms(handles):
+    versions = nvml.versions()
+    assert re.fullmatch(r"\d{3}\.\d+(\.\d+)?", versions.driver)
+    assert 11 <= versions.cuda[0] < 30
+
+
+def test_an_index_past_the_count_is_an_invalid_argument(handles):
+    with pytest.raises(nvml.NvmlError, match="INVALID_ARGUMENT"):
+        nvml.Handle(len(handles))
+
+
+def test_uuids_minors_and_addresses_have_their_forms_and_are_unique(handles):
+    for read, form in [
+        (nvml.Handle.uuid, r"GPU-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"),
+        (nvml.Handle.pci_bus_id, r"[0-9A-F]{8}:[0-9A-F]{2}:[0-9A-F]{2}\.\d"),
+        (nvml.Handle.minor, r"\d{1,3}"),
+    ]:
+        values = {str(read(handle)) for handle in handles}
+        assert len(values) == len(handles)
+        assert all(re.fullmatch(form, value) for value in values)
+
+
+def test_a_uuid_leads_back_to_its_gpu_and_an_unknown_one_is_not_found(handles):
+    for handle in handles:
+        found = pynvml.nvmlDeviceGetHandleByUUID(handle.uuid())
+        assert pynvml.nvmlDeviceGetMinorNumber(found) == handle.minor()
+    with pytest.raises(pynvml.NVMLError_NotFound):
+        pynvml.nvmlDeviceGetHandleByUUID("GPU-00000000-0000-0000-0000-000000000000")
+
+
+def test_every_whole_gpu_can_be_read_and_probed(handles, tmp_path):
+    for index, handle in enumerate(handles):
+        gpu = gpus.read(index, tmp_path, frozenset())
+        assert isinstance(gpu, gpus.Withheld) == handle.in_mig_mode()
+        if isinstance(gpu, gpus.Gpu):
+            gpus.probe(gpu)
+            assert "Unknown" not in (gpu.architecture, gpu.brand)
+            assert gpu.compute_capability >= (5, 0)
+            assert gpu.memory_bytes is None or gpu.memory_bytes >= 1 << 30

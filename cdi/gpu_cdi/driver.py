@@ -78,7 +78,7 @@ class Driver:
             for library in self._libraries
             for link in library.links
         ]
-        folders = dict.fromkeys(library.folder for library in self._libraries)
+        folders = dict.fromkeys(lib.folder for lib in self._libraries if lib.subfolder is not None)
         return (
             *self._link_hook(links),
             # This one writes a loader config, so it precedes the update of the cache.

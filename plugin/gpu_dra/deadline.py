@@ -40,6 +40,11 @@ class Deadline:
 
     def retry(self, attempt: Callable[[], T]) -> T:
         """Wait out passing errors, because the kubelet's own retry comes a minute later."""
+        try:
+            return attempt()  # Nearly always enough, and then tenacity costs nothing.
+        except PassingError:
+            if self.remaining() <= _SLICE:
+                raise
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(PassingError),
             wait=tenacity.wait_random_exponential(multiplier=0.1, min=0.05, max=1),

@@ -1,5 +1,6 @@
 """A thread of its own for each GPU's NVML calls, so that a call that hangs costs one thread."""
 
+import contextlib
 import queue
 import threading
 import time
@@ -36,7 +37,9 @@ class Lane:
     def call(self, work: Callable[[], T], deadline: Deadline) -> T:
         def answers_within(seconds: float) -> bool:
             self.check_alive()
-            return bool(futures.wait([future], seconds).done)
+            with contextlib.suppress(TimeoutError):
+                future.exception(seconds)
+            return future.done()
 
         self.check_alive()
         future = self.submit(work)

@@ -29,7 +29,7 @@ class Claims:
 
     def published_devices(self) -> list[str]:
         slices = self._api.request("GET", publisher.SLICES, Json, query=self._own_slices)["items"]
-        return sorted(device["name"] for s in slices for device in s["spec"].get("devices", []))
+        return sorted(device["name"] for s in slices for device in s["spec"]["devices"] or [])
 
     def delete_slices(self) -> None:
         self._api.request("DELETE", publisher.SLICES, object, query=self._own_slices)

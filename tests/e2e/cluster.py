@@ -57,19 +57,22 @@ class Namespace:
         spec = {"devices": {"requests": list(requests or [request()])}}
         return self._create(self.claims, {"metadata": {"name": name}, "spec": spec})
 
-    def pod(self, name, claim=None, containers=None, **container_fields):
-        """`containers` maps names to the request that each uses, or to None for all."""
+    def pod(self, name, claim=None, containers=None, alias="gpus", **container_fields):
+        """`containers` maps names to the request that each uses, or to None for all.
+
+        `alias` is the pod's name for the claim. See the known kubelet fault in docs/running.md.
+        """
         if claim is None:
             claim = self.claim(name)["metadata"]["name"]
         spec = {
             "terminationGracePeriodSeconds": 1,
-            "resourceClaims": [{"name": claim, "resourceClaimName": claim}],
+            "resourceClaims": [{"name": alias, "resourceClaimName": claim}],
             "containers": [
                 {
                     "name": container,
                     "image": images.WORKLOAD,
                     "imagePullPolicy": "Never",
-                    "resources": {"claims": [{"name": claim, "request": uses}]},
+                    "resources": {"claims": [{"name": alias, "request": uses}]},
                     **container_fields,
                 }
                 for container, uses in (containers or {"main": None}).items()
@@ -123,7 +126,7 @@ class Namespace:
 
 def published(api):
     slices = api.request("GET", SLICES, dict)["items"]
-    return {device["name"]: device for s in slices for device in s["spec"].get("devices", [])}
+    return {device["name"]: device for s in slices for device in s["spec"]["devices"] or []}
 
 
 def service_account_kubeconfig(path):
@@ -137,7 +140,7 @@ def service_account_kubeconfig(path):
 def claim_files():
     """Every file that belongs to some claim."""
     state = KUBELET_ROOT / "plugins/gpu.nvidia.com/state"
-    records = [file for kind in ("claims", "holds") for file in state.glob(f"*/{kind}/*")]
+    records = [file for kind in ("claims", "holds/*") for file in state.glob(f"*/{kind}/*")]
     return [*records, *CDI_ROOT.glob("*claim*")]
 
 

@@ -64,5 +64,6 @@ def space(plugin):
     """Every test ends by deleting its pods and checking that nothing of them is left."""
     space = cluster.Namespace(f"test-{uuid.uuid4().hex[:8]}")
     yield space
+    print(cluster.kubectl("get", "events", "-n", space.name))
     space.empty()
     assert cluster.claim_files() == []

@@ -43,7 +43,8 @@ class SliceSpec(_Value, frozen=True):
     driver: str
     node_name: str
     pool: Pool
-    devices: tuple[Device, ...] = ()
+    devices: tuple[Device, ...] | None = None
+    """The API server gives null for none."""
 
 
 class Slice(_Value, frozen=True):
@@ -60,7 +61,7 @@ def selector(node_name: str) -> str:
 def slices(node: Owner, devices: Sequence[Device], generation: int) -> list[Slice]:
     """With no devices there is one empty slice, which shows that the plugin is alive."""
     size = _MAX_DEVICES_WITH_TAINTS if any(d.taints for d in devices) else _MAX_DEVICES
-    groups = [tuple(devices[at : at + size]) for at in range(0, len(devices), size)] or [()]
+    groups = [tuple(devices[at : at + size]) or None for at in range(0, len(devices) or 1, size)]
     pool = Pool(node.name, generation, len(groups))
     return [
         Slice(

@@ -89,7 +89,7 @@ class Publisher:
             answer = self._api.request(
                 "POST", SLICES, pool.Slice, query={"dryRun": "All"}, body=body
             )
-            kept += answer.spec.devices
+            kept += answer.spec.devices or ()
         return [device for device in devices if device not in guarded or device in kept]
 
     def _write(self, wanted: list[pool.Slice], stored: list[pool.Slice]) -> None:

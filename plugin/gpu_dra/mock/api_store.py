@@ -88,7 +88,8 @@ class Store:
     def _admit(self, body: Json) -> Json:
         item = copy.deepcopy(body)
         if item.get("kind") == "ResourceSlice":
-            devices = item["spec"].get("devices", [])
+            devices = item["spec"].get("devices") or []
+            item["spec"]["devices"] = devices or None
             if len(devices) > 128:
                 raise Refusal(422, "spec.devices: must have at most 128 items")
             for device in devices:

@@ -19,6 +19,9 @@ rules:
   - apiGroups: [""]
     resources: [nodes]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

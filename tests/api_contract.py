@@ -3,6 +3,8 @@
 A subclass gives the fixtures `api`, a client, and `owner`, a node with no slices.
 """
 
+import threading
+
 import pytest
 from msgspec.structs import replace
 
@@ -17,7 +19,9 @@ from gpu_dra.devices.offer import Device, Taint
 from gpu_dra.errors import PluginError
 
 POOL_FIELDS = ("generation", "resourceSliceCount")
-TAINTED = Device("sick", taints=(Taint("gpu.nvidia.com/gpu-lost", "NoSchedule"),))
+TAINTED = Device(
+    "sick", taints=(Taint("gpu.nvidia.com/gpu-lost", "NoSchedule", "", "2027-01-01T00:00:00Z"),)
+)
 
 
 def devices(count):
@@ -29,8 +33,12 @@ def stored(api, owner):
     return api.request("GET", SLICES, dict, query=query)["items"]
 
 
+def publisher(api, node_name, offered):
+    return Publisher(api, node_name, lambda: offered, lambda: True, threading.Event())
+
+
 def publish(api, owner, offered):
-    Publisher(api, owner.name, lambda: offered).sync()
+    publisher(api, owner.name, offered).sync()
     return stored(api, owner)
 
 
@@ -97,6 +105,6 @@ class ApiContract:
 
     def test_a_missing_claim_and_a_missing_node_are_named(self, api):
         with pytest.raises(PluginError, match="ResourceClaim was not found"):
-            ClaimReader(api).fetch(ClaimRef("uid", "default", "absent"), Deadline.after(10))
+            ClaimReader(api, "node").fetch(ClaimRef("uid", "default", "absent"), Deadline.after(10))
         with pytest.raises(PluginError, match="there is no node absent; check NODE_NAME"):
-            Publisher(api, "absent", list).sync()
+            publisher(api, "absent", []).sync()

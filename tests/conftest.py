@@ -5,6 +5,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from gpu_dra.devices import session
 from gpu_dra.mock import MockNode
 from gpu_dra.mock.api_server import ApiServer
 from gpu_dra.mock.plugin import Plugin
@@ -34,10 +35,23 @@ def uuids(node):
 
 
 @pytest.fixture
-def rig(folder, node):
-    rig = Rig(folder, node)
-    yield rig
-    node.clear_faults()
+def new_rig(folder, node, monkeypatch):
+    monkeypatch.setattr(session, "_EVENT_SECONDS", 0.01)
+    rigs = []
+
+    def new(node=node, **settings):
+        rigs.append(Rig(folder, node, **settings))
+        return rigs[-1]
+
+    yield new
+    for rig in rigs:
+        rig.node.clear_faults()
+        rig.stop()
+
+
+@pytest.fixture
+def rig(new_rig):
+    return new_rig()
 
 
 @pytest.fixture

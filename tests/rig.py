@@ -1,31 +1,20 @@
-"""The plugin's core in the test's own process, with no sockets and no background threads."""
+"""The plugin's core in the test's own process, with no sockets and no API server."""
 
+import dataclasses
 import json
+import threading
 import uuid
 
-from gpu_cdi.folder import SpecFolder
-from gpu_cdi.roots import Root, Roots
-from gpu_dra import DRIVER_NAME
+from gpu_dra import DRIVER_NAME, nvml
 from gpu_dra.claims.claim import Allocation, ClaimRef, Result
-from gpu_dra.claims.ledger import Ledger
-from gpu_dra.claims.lifecycle import Lifecycle
+from gpu_dra.cli.core import Core
+from gpu_dra.cli.settings import Settings
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices.driver_spec import DriverSpec
-from gpu_dra.devices.inventory import Inventory
-from gpu_dra.devices.step import Node
+from gpu_dra.devices import offer, reading
+from gpu_dra.errors import PassingError, PluginError
 from gpu_dra.locks import Locks
 
 NODE_NAME = "test-node"
-
-
-def roots_of(node):
-    return Roots(Root(node.driver_root, node.driver_root), node.folder)
-
-
-def inventory_of(node, excluded=frozenset()):
-    inventory = Inventory(roots_of(node), lambda _: node.library(), excluded)
-    inventory.scan()
-    return inventory
 
 
 def result(device, **fields):
@@ -35,29 +24,75 @@ def result(device, **fields):
 
 
 class Rig:
-    def __init__(self, folder, node):
+    def __init__(self, folder, node, **settings):
         self.folder = folder
         self.node = node
         self.cdi_root = folder / "cdi"
-        self.state = folder / "state"
+        self.state = folder / "plugins" / DRIVER_NAME / "state"
+        self.settings = Settings(
+            NODE_NAME,
+            mock=node.folder,
+            cdi_root=self.cdi_root,
+            kubelet_plugins_directory_path=folder / "plugins",
+        )
         self.allocations = {}
+        self.api_is_up = True
         self.before_fetch = lambda claim: None
-        self.restart()
+        self._names = (f"claim-{n}" for n in range(10**6))
+        self._threads = []
+        self.restart(**settings)
 
-    def restart(self):
-        """New objects over the same folders. The earlier ones go on working, as in an upgrade."""
-        locks = Locks(self.folder / "locks")
-        specs = SpecFolder(self.cdi_root)
-        self.inventory = inventory_of(self.node)
-        driver_spec = DriverSpec(specs, roots_of(self.node), None, locks)
-        driver_spec.follow(self.inventory.snapshot)
-        boot_id = (self.node.folder / "proc/sys/kernel/random/boot_id").read_text().strip()
-        self.ledger = Ledger(self.state, boot_id)
-        node = Node(NODE_NAME, self.inventory, specs, driver_spec)
-        self.lifecycle = Lifecycle(node, self.ledger, locks, self._fetch)
+    def restart(self, **settings):
+        self.stop()
+        self.settings = dataclasses.replace(self.settings, **settings)
+        self.core = core = Core(self.settings, self, self._examine)
+        self.lifecycle, self.ledger = core.lifecycle, core.lifecycle.ledger
+        core.recover()
+        core.scan()
+        self._stopping = stopping = threading.Event()
+
+        def loop(turn):
+            while not stopping.is_set():
+                turn()
+
+        for turn in (core.scan, core.monitor.hear_event):
+            self._threads.append(threading.Thread(target=loop, args=[turn], daemon=True))
+            self._threads[-1].start()
+
+    def stop(self):
+        while self._threads:
+            self._stopping.set()
+            self.core.inventory.want_scan()
+            self._threads.pop().join()
+            if not self._threads:
+                self.core.session.close(lambda event: None)
+
+    def second_instance(self):
+        """Shares the files and nothing that guards them in memory."""
+        return dataclasses.replace(self.lifecycle, locks=Locks(self.settings.plugin_folder))
+
+    @property
+    def snapshot(self):
+        return self.core.inventory.snapshot
+
+    def scan(self):
+        return self.core.inventory.fresh(Deadline.after(30))
+
+    def sweep(self):
+        self.core.sweep.turn()
+
+    def usable(self):
+        return [device.name for device in offer.devices(self.scan()) if not device.taints]
+
+    def taints(self, name):
+        [device] = [device for device in offer.devices(self.snapshot) if device.name == name]
+        return {taint.key.partition("/")[2]: taint.value for taint in device.taints}
+
+    def events(self):
+        return [event.reason for event in self.core.events.unsent.queue]
 
     def claim(self, *devices, **fields):
-        claim = ClaimRef(str(uuid.uuid4()), "team", f"claim-{len(self.allocations)}")
+        claim = ClaimRef(str(uuid.uuid4()), "team", next(self._names))
         self.allocate(claim, *devices, **fields)
         return claim
 
@@ -66,11 +101,6 @@ class Rig:
 
     def prepare(self, claim, seconds=20):
         return self.lifecycle.prepare(claim, Deadline.after(seconds))
-
-    def preparer(self):
-        """Keeps to the present instance, also after a restart."""
-        lifecycle = self.lifecycle
-        return lambda claim: lifecycle.prepare(claim, Deadline.after(20))
 
     def unprepare(self, claim, seconds=20):
         self.lifecycle.unprepare(claim, Deadline.after(seconds))
@@ -87,13 +117,33 @@ class Rig:
         return json.loads(self.spec_file(claim).read_text())
 
     def record_file(self, claim):
-        [file] = self.state.glob(f"*/claims/{claim.uid}.*")
+        [file] = self.state.glob(f"*/claims/{claim.uid}*.json")
         return file
 
     def files(self):
-        paths = (*self.cdi_root.rglob("*"), *self.state.rglob("*"))
-        return {path: path.read_bytes() for path in paths if path.is_file()}
+        """The specs and the ledger. Of a hold, only the name counts."""
+        paths = (*self.cdi_root.rglob("*"), *self.state.glob("*/claims/*"))
+        holds = dict.fromkeys(self.state.glob("*/holds/*/*"), b"")
+        return holds | {path: path.read_bytes() for path in paths if path.is_file()}
 
-    def _fetch(self, claim, deadline):
+    def fetch(self, claim, deadline):
         self.before_fetch(claim)
+        if self.is_gone(claim, deadline):
+            raise PluginError("not found")
         return self.allocations[claim.uid]
+
+    def is_gone(self, claim, deadline):
+        if not self.api_is_up:
+            raise PassingError("the API server is unreachable")
+        return not claim.name or claim.uid not in self.allocations
+
+    def _examine(self, index):
+        """A child process for each look would make these tests slow. Others test that one."""
+        try:
+            nvml.init(attach=False)
+        except PluginError as error:
+            return reading.failure(error)
+        try:
+            return reading.read(index, self.node.folder, self.settings.exclude_gpus)
+        finally:
+            nvml.shutdown()

@@ -12,6 +12,14 @@ from pathlib import Path
 TEMPORARY_SUFFIX = ".tmp"
 
 
+def names(folder: str | Path) -> list[str]:
+    """Writes make their folders, so one that is missing is empty."""
+    try:
+        return os.listdir(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
 def read(path: str | Path) -> bytes:
     with open(path, "rb", buffering=0) as file:
         return file.readall()
@@ -26,10 +34,11 @@ def holds(path: str | Path, content: bytes) -> bool:
 
 def write(path: str | Path, content: bytes) -> None:
     """Leave a file that is right alone: each change makes runtimes re-read every spec."""
-    if holds(path, content):
-        return
     # In the same folder: a runtime rescans when a name is renamed away, not when one appears.
     temporary = f"{path}{TEMPORARY_SUFFIX}"
+    if holds(path, content):
+        _unlink(temporary)
+        return
     try:
         try:
             _write_plainly(temporary, content)
@@ -45,11 +54,15 @@ def write(path: str | Path, content: bytes) -> None:
 
 def remove(path: str | Path) -> None:
     """Return only if the file is gone."""
-    for name in (f"{path}{TEMPORARY_SUFFIX}", path):
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            # On a read-only file system, unlink fails even for a name that is not there.
-            os.lstat(name)
-            os.unlink(name)
+    _unlink(f"{path}{TEMPORARY_SUFFIX}")
+    _unlink(path)
+
+
+def _unlink(name: str | Path) -> None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        # On a read-only file system, unlink fails even for a name that is not there.
+        os.lstat(name)
+        os.unlink(name)
 
 
 def _write_plainly(name: str, content: bytes) -> None:

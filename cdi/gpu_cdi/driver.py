@@ -1,11 +1,10 @@
 """Turns what is found of one installed driver into container edits."""
 
-import os
 import posixpath
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from gpu_cdi import files, libraries, nodes
+from gpu_cdi import files, libraries, marks, nodes
 from gpu_cdi.errors import CdiError
 from gpu_cdi.roots import Roots
 from gpu_cdi.spec import Edits, Hook, Mount
@@ -30,7 +29,7 @@ class Driver:
         if not self._core:
             raise CdiError(
                 f"the driver root {roots.driver.path} has no libraries of the running driver "
-                f"{version}; if the driver was replaced, restart the plugin"
+                f"{version}; check NVIDIA_DRIVER_ROOT, or finish the driver's upgrade"
             )
         self._folders = list(dict.fromkeys(library.folder for library in self._core))
         self.common_edits = self._common_edits()
@@ -128,16 +127,8 @@ class Driver:
         dev = map(self._roots.dev.here, ("/dev", "/dev/dri"))
         return [str(path) for path in (*folders, *map(driver.here, sockets), *dev)]
 
-    def _read_marks(self) -> list[tuple[int, int, int] | None]:
-        return [_mark(path) for path in self._witnesses]
-
-
-def _mark(path: str) -> tuple[int, int, int] | None:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino, status.st_mtime_ns
+    def _read_marks(self) -> list[marks.Mark]:
+        return [marks.of(path) for path in self._witnesses]
 
 
 def _repeated(flag: str, values: Iterable[str]) -> Iterator[str]:

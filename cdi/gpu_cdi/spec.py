@@ -76,6 +76,7 @@ class Spec(_Value, frozen=True):
     kind: str
     devices: tuple[Device, ...]
     container_edits: Edits = NO_EDITS
+    annotations: dict[str, str] = {}
 
     def __post_init__(self) -> None:
         names.check_kind(self.kind)
@@ -97,7 +98,7 @@ class Spec(_Value, frozen=True):
         yield 0, 3, 0
         if any(device.name[0].isdigit() for device in self.devices):
             yield 0, 5, 0
-        if "." in self.kind.partition("/")[2]:
+        if self.annotations or "." in self.kind.partition("/")[2]:
             yield 0, 6, 0
         for edits in (self.container_edits, *(device.container_edits for device in self.devices)):
             if any(mount.type for mount in edits.mounts):

@@ -71,7 +71,10 @@ def _parse_options() -> argparse.Namespace:
     subject.add_argument("--socket", type=Path, help="the DRA socket of a plugin that is running")
     parser.add_argument("--cdi-root", type=Path, default="/var/run/cdi", help="for --socket")
     parser.add_argument("--runs", type=int, default=3)
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.socket and not (options.socket.is_socket() and options.cdi_root.is_dir()):
+        parser.error("--socket must be a running plugin's socket, and --cdi-root its CDI folder")
+    return options
 
 
 def _start_and_measure(command: list[str], claims: Claims) -> Iterator[workload.Figure]:

@@ -1,5 +1,6 @@
 """The calls that are timed, on a plugin that is already serving."""
 
+import contextlib
 import itertools
 import re
 import socket
@@ -33,7 +34,9 @@ def measure(dra_socket: Path, cdi_root: Path, claims: Claims) -> Iterator[Figure
     # Admin access lets more claims be held than there are GPUs.
     many = [claims.allocate(d, admin_access=True) for d in _cycled(devices, FULL_NODE)]
 
-    with kubelet.Kubelet(dra_socket) as client:
+    with kubelet.Kubelet(dra_socket) as client, contextlib.ExitStack() as finally_:
+        # A plugin that goes on running must not be left holding GPUs.
+        finally_.callback(client.unprepare, *singles, *few, *many)
         calls = _Calls(client)
         prepare, unprepare = calls.one_by_one(singles)
         yield "One prepare (ms)", prepare

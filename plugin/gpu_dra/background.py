@@ -1,10 +1,23 @@
-"""Threads that run as long as the plugin does, and cannot end unnoticed."""
+"""The plugin's own threads. None can end or fail unnoticed."""
 
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from typing import TypeVar
 
 from gpu_dra import log
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """So that a slow item does not use up the time of the others."""
+    if len(items) <= 1:
+        return [work(item) for item in items]
+    with futures.ThreadPoolExecutor(len(items), threading.current_thread().name) as threads:
+        return list(threads.map(work, items))
 
 
 class Background:

@@ -22,10 +22,10 @@ _POLL_SECONDS = 0.005
 
 
 class Locks:
-    """Callers take a claim first, then its GPUs, then the driver's spec."""
+    """Callers take a claim first, then its GPUs, then the driver's spec. Others are held alone."""
 
-    def __init__(self, path: Path) -> None:
-        self._file = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    def __init__(self, plugin_folder: Path) -> None:
+        self._file = os.open(plugin_folder / "locks", os.O_RDWR | os.O_CREAT, 0o600)
         weakref.finalize(self, os.close, self._file)
         self._table_guard = threading.Lock()
         # An entry lives as long as some thread holds or awaits it.
@@ -38,24 +38,31 @@ class Locks:
                 self._take(name, deadline, held)
             yield
 
+    def seize(self, name: str) -> bool:
+        """Take the lock for the rest of this object's life, unless another process has it."""
+        try:
+            self._set_byte(_offset(name), fcntl.F_WRLCK)
+        except BlockingIOError:
+            return False
+        return True
+
     def _take(self, name: str, deadline: Deadline, held: contextlib.ExitStack) -> None:
         with self._table_guard:
             lock = self._table.setdefault(name, threading.Lock())
         deadline.wait(lambda seconds: lock.acquire(timeout=seconds), f"other work on {name}")
         held.callback(lock.release)
+        deadline.wait(lambda _: self._poll(name), f"another plugin's work on {name}")
+        held.callback(self._set_byte, _offset(name), fcntl.F_UNLCK)
 
-        offset = int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
-        deadline.wait(lambda _: self._try_byte(offset), f"another plugin's work on {name}")
-        held.callback(self._set_byte, offset, fcntl.F_UNLCK)
-
-    def _try_byte(self, offset: int) -> bool:
+    def _poll(self, name: str) -> bool:
         # The blocking form of the call cannot time out.
-        try:
-            self._set_byte(offset, fcntl.F_WRLCK)
-        except BlockingIOError:
+        if not (is_taken := self.seize(name)):
             time.sleep(_POLL_SECONDS)
-            return False
-        return True
+        return is_taken
 
     def _set_byte(self, offset: int, state: int) -> None:
         fcntl.fcntl(self._file, fcntl.F_OFD_SETLK, _FLOCK.pack(state, os.SEEK_SET, offset, 1, 0))
+
+
+def _offset(name: str) -> int:
+    return int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())

@@ -3,13 +3,18 @@
 Any call can block for long and none can be cancelled, so `devices.lane` makes the ones on a GPU.
 """
 
+import ctypes
 import dataclasses
+import threading
+import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import pynvml
 
 from gpu_dra.errors import PassingError, PluginError
+
+T = TypeVar("T")
 
 ERROR_CODES: Mapping[str, int] = {
     name.removeprefix("NVML_ERROR_"): code
@@ -18,7 +23,14 @@ ERROR_CODES: Mapping[str, int] = {
 }
 _ERROR_NAMES = {code: name for name, code in ERROR_CODES.items()}
 _PASSING = {"TIMEOUT", "IN_USE", "NOT_READY"}
-_UNSUPPORTED = {"NOT_SUPPORTED", "FUNCTION_NOT_FOUND"}
+_UNSUPPORTED = frozenset({"NOT_SUPPORTED", "FUNCTION_NOT_FOUND"})
+_EVENT_KINDS = (
+    pynvml.nvmlEventTypeXidCriticalError
+    | pynvml.nvmlEventTypeDoubleBitEccError
+    | pynvml.nvmlEventTypeGpuUnavailableError
+    | pynvml.nvmlEventTypeGpuRecoveryAction
+)
+_UNWATCHED_SECONDS = 0.1
 
 # Spelled as NVIDIA's Go plugin publishes them, because selectors compare these strings.
 _BRANDS = {
@@ -81,8 +93,10 @@ def is_function(name: str) -> bool:
     return name.startswith("nvml") and callable(getattr(pynvml, name, None))
 
 
-def init() -> None:
-    _call(pynvml.nvmlInitWithFlags, pynvml.NVML_INIT_FLAG_NO_GPUS)
+def init(*, attach: bool = True) -> None:
+    """Without `attach`, a GPU is opened only when its handle is asked for."""
+    lazily = 0 if attach else pynvml.NVML_INIT_FLAG_NO_ATTACH
+    _call(pynvml.nvmlInitWithFlags, pynvml.NVML_INIT_FLAG_NO_GPUS | lazily)
 
 
 def shutdown() -> None:
@@ -138,6 +152,89 @@ class Handle:
         modes = _optional(pynvml.nvmlDeviceGetMigMode, self._handle)
         return modes is not None and modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE
 
+    def recovery_action(self) -> int | None:
+        field = pynvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
+        values = _vital(pynvml.nvmlDeviceGetFieldValues, self._handle, [field])
+        # A field that failed looks like zero, which would mean that all is well.
+        if values is None or values[0].nvmlReturn != pynvml.NVML_SUCCESS:
+            return None
+        return int(values[0].value.uiVal)
+
+    def uncorrected_ecc(self) -> int | None:
+        """Since the last reset. The count over the GPU's life is no fault by itself."""
+        kind = pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC
+        count: int | None = _vital(pynvml.nvmlDeviceGetTotalEccErrors, self._handle, *kind)
+        return count
+
+    def remap_failed(self) -> bool | None:
+        rows = _vital(pynvml.nvmlDeviceGetRemappedRows, self._handle)
+        return None if rows is None else bool(rows[3])
+
+    def energy_since_reset(self) -> int | None:
+        """None without persistence mode, where the count also restarts when the GPU is idle."""
+        if not _vital(pynvml.nvmlDeviceGetPersistenceMode, self._handle):
+            return None
+        energy: int | None = _vital(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._handle)
+        return energy
+
+    def has_processes(self) -> bool:
+        return any(
+            _optional(function, self._handle)
+            for function in (
+                pynvml.nvmlDeviceGetComputeRunningProcesses,
+                pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+            )
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Event(Generic[T]):
+    source: T | None
+    xid: int | None
+    """None for other news, such as an ECC error or a new recovery action."""
+
+
+class EventSet(Generic[T]):
+    """The events of several GPUs. Each comes with the value that its GPU is watched under."""
+
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self._set: Any = None
+        # By the handle's address, as a GPU that has just failed may not tell its UUID.
+        self._sources: dict[int | None, T] = {}
+
+    def watch(self, index: int, source: T) -> None:
+        """Only later events are delivered. A second call replaces the value."""
+        handle = _call(pynvml.nvmlDeviceGetHandleByIndex, index)
+        if _address(handle) not in self._sources:
+            # One unsupported kind would fail them all.
+            kinds = _EVENT_KINDS & _call(pynvml.nvmlDeviceGetSupportedEventTypes, handle)
+            with self._guard:
+                self._set = self._set or _call(pynvml.nvmlEventSetCreate)
+            _call(pynvml.nvmlDeviceRegisterEvents, handle, kinds, self._set)
+        self._sources[_address(handle)] = source
+
+    def wait(self, seconds: float) -> Event[T] | None:
+        if not self._sources:
+            time.sleep(min(seconds, _UNWATCHED_SECONDS))
+            return None
+        try:
+            data = _call(pynvml.nvmlEventSetWait_v2, self._set, int(seconds * 1000))
+        except NvmlError as error:
+            if error.code == "TIMEOUT":
+                return None
+            raise
+        is_xid = data.eventType == pynvml.nvmlEventTypeXidCriticalError
+        return Event(self._sources.get(_address(data.device)), data.eventData if is_xid else None)
+
+    def free(self) -> None:
+        if self._set:
+            _call(pynvml.nvmlEventSetFree, self._set)
+
+
+def _address(handle: Any) -> int | None:
+    return ctypes.cast(handle, ctypes.c_void_p).value
+
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
     try:
@@ -147,10 +244,18 @@ def _call(function: Callable[..., Any], *arguments: object) -> Any:
         raise (BusyError if code in _PASSING else NvmlError)(function.__name__, code) from None
 
 
-def _optional(function: Callable[..., Any], *arguments: object) -> Any:
+def _optional(
+    function: Callable[..., Any], *arguments: object, absent: frozenset[str] = _UNSUPPORTED
+) -> Any:
     try:
         return _call(function, *arguments)
     except NvmlError as error:
-        if error.code in _UNSUPPORTED:
+        if error.code in absent:
             return None
         raise
+
+
+def _vital(function: Callable[..., Any], *arguments: object) -> Any:
+    """A GPU that may not or cannot tell about its health is not sick for that."""
+    absent = _UNSUPPORTED | {"NO_PERMISSION", "INVALID_ARGUMENT"}
+    return _optional(function, *arguments, absent=absent)

@@ -28,6 +28,10 @@ def test_a_spec_has_the_lowest_version_that_fits(kind, name, edits, version):
     assert Spec(kind, (Device(name, ENV),), edits).version == version
 
 
+def test_annotations_need_a_newer_version():
+    assert Spec(KIND, (Device("gpu", ENV),), annotations={"a": "b"}).version == "0.6.0"
+
+
 def test_unused_keys_are_left_out_but_minor_zero_is_not():
     edits = Edits(device_nodes=(DeviceNode("/dev/nvidia0", "c", 195, 0),))
     node = {"path": "/dev/nvidia0", "type": "c", "major": 195, "minor": 0}

@@ -84,6 +84,12 @@ class Namespace:
     def status(self, pod):
         return self.api.request("GET", f"{self.pods}/{pod}", dict)["status"]
 
+    def health(self, pod):
+        """As the kubelet shows it for the first container's devices."""
+        [container] = self.status(pod)["containerStatuses"]
+        statuses = container.get("allocatedResourcesStatus", [])
+        return [device["health"] for status in statuses for device in status.get("resources", [])]
+
     def wait_running(self, *pods, seconds=60):
         for pod in pods:
             wait_for(lambda p=pod: self.status(p)["phase"] == "Running", f"pod {pod}", seconds)
@@ -106,14 +112,14 @@ class Namespace:
         events = self.items(f"/api/v1/namespaces/{self.name}/events")
         return [event["message"] for event in events if event["reason"] == reason]
 
-    def delete(self, *pods):
+    def delete(self, *pods, seconds=90):
         for pod in pods:
             self.api.request("DELETE", f"{self.pods}/{pod}", dict)
 
         def gone():
             return not {pod["metadata"]["name"] for pod in self.items(self.pods)} & set(pods)
 
-        wait_for(gone, f"the pods {pods} to go", 90)
+        wait_for(gone, f"the pods {pods} to go", seconds)
 
     def empty(self):
         self.delete(*(pod["metadata"]["name"] for pod in self.items(self.pods)))

@@ -45,8 +45,9 @@ def new_plugin(node, kubeconfig, tmp_path):
 
 
 @pytest.fixture
-def plugin(new_plugin, node, api):
-    with new_plugin() as plugin:
+def plugin(new_plugin, node, api, request):
+    """Its flags are the fixture's indirect parameter."""
+    with new_plugin(*getattr(request, "param", ())) as plugin:
         uuids = {gpu["uuid"] for gpu in node.show()["gpus"]}
 
         def is_published():

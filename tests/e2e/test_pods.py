@@ -119,17 +119,3 @@ def test_a_locked_down_container_gets_its_gpu(space):
     security = {"runAsUser": 1000, "readOnlyRootFilesystem": True}
     space.wait_running(space.pod("pod", securityContext=security))
     assert space.run("pod", f"cat {LIBRARIES}/libcuda.so; nvidia-smi -L").count("\n") == 2
-
-
-@pytest.mark.any_gates
-def test_a_lost_gpu_gets_no_pod_until_it_is_reset(space, node, api):
-    gpu = node.show()["gpus"][0]
-    name = f"gpu-{gpu['minor']}"
-    node.lose(gpu["uuid"])
-    wait_for(lambda: "taints" in cluster.published(api).get(name, {"taints"}), "the withdrawal")
-    assert len([d for d in cluster.published(api).values() if "taints" not in d]) == 7
-
-    space.claim("picky", by_uuid(gpu))
-    space.wait_unschedulable(space.pod("pod", "picky"))
-    node.reset(gpu["uuid"])
-    space.wait_running("pod")

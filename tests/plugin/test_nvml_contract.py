@@ -15,7 +15,8 @@ from gpu_cdi import libraries
 from gpu_cdi.errors import CdiError
 from gpu_cdi.roots import Root
 from gpu_dra import nvml
-from gpu_dra.devices import gpu as gpus
+from gpu_dra.devices import reading
+from gpu_dra.devices.health import WELL
 from gpu_dra.mock import MockNode
 from gpu_dra.mock.models import MODELS
 
@@ -89,10 +90,34 @@ def test_a_uuid_leads_back_to_its_gpu_and_an_unknown_one_is_not_found(handles):
 
 def test_every_whole_gpu_can_be_read_and_probed(handles, tmp_path):
     for index, handle in enumerate(handles):
-        gpu = gpus.read(index, tmp_path, frozenset())
-        assert isinstance(gpu, gpus.Withheld) == handle.in_mig_mode()
-        if isinstance(gpu, gpus.Gpu):
-            gpus.probe(gpu)
+        found = reading.read(index, tmp_path, frozenset())
+        assert isinstance(found, reading.Answered) != handle.in_mig_mode()
+        if isinstance(found, reading.Answered):
+            gpu = found.gpu
+            assert WELL.after_vitals(reading.probe(gpu)).fault is None
             assert "Unknown" not in (gpu.architecture, gpu.brand)
             assert gpu.compute_capability >= (5, 0)
             assert gpu.memory_bytes is None or gpu.memory_bytes >= 1 << 30
+
+
+def test_an_unknown_field_fails_alone_and_not_the_call(handles):
+    [field] = pynvml.nvmlDeviceGetFieldValues(pynvml.nvmlDeviceGetHandleByIndex(0), [9999])
+    assert field.nvmlReturn != pynvml.NVML_SUCCESS
+
+
+def test_the_energy_count_does_not_fall_without_a_reset(handles):
+    first, second = (handles[0].energy_since_reset() for _ in range(2))
+    assert first is second is None or first <= second
+
+
+def test_a_quiet_gpu_has_no_event(handles):
+    events = nvml.EventSet()
+    events.watch(0, "first")
+    assert events.wait(0.05) is None
+    events.free()
+
+
+def test_a_session_that_attaches_no_gpu_still_counts_and_reads_them(library, tmp_path):
+    nvml.init(attach=False)
+    assert not isinstance(reading.read(nvml.gpu_count() - 1, tmp_path, frozenset()), reading.Failed)
+    nvml.shutdown()

@@ -1,8 +1,9 @@
 """The records of this boot's claims, and who holds which GPU.
 
-    <boot id>/claims/<claim UID>.json             prepared: the kubelet may have the answer
-    <boot id>/claims/<claim UID>.unfinished.json  being prepared or undone: no container uses it
-    <boot id>/holds/<GPU UUID>/<claim UID>        a hard link; its name finds a GPU's holder
+    claims/<claim UID>.json             prepared: the kubelet may have the answer
+    claims/<claim UID>.unfinished.json  being prepared or undone: no container uses it
+    claims/<claim UID>.damaged          a record that was set aside
+    holds/<GPU UUID>/<claim UID>        a hard link; its name finds a GPU's holder
 
 Nothing is cached, because another plugin process may share the folder. Nothing is synced to disk,
 because a power loss also ends all that a record describes. Callers hold the claim's lock, and the
@@ -11,18 +12,20 @@ locks of its GPUs to change holds.
 
 import contextlib
 import os
-import shutil
 from pathlib import Path
 
 import msgspec
 
 from gpu_cdi import atomic
-from gpu_dra import log
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.claims.record import FORMAT_VERSION, Record
 from gpu_dra.errors import PluginError
 
 _DECODER = msgspec.json.Decoder(Record)
+
+
+class DamagedError(PluginError):
+    pass
 
 
 class _Header(msgspec.Struct):
@@ -32,38 +35,60 @@ class _Header(msgspec.Struct):
 class Ledger:
     """Paths are strings here, because pathlib would cost more than the file system does."""
 
-    def __init__(self, folder: Path, boot_id: str) -> None:
-        self._folder = folder
-        self._boot_id = boot_id
-        self._claims = f"{folder}/{boot_id}/claims"
-        self._holds = f"{folder}/{boot_id}/holds"
+    def __init__(self, boot_folder: Path) -> None:
+        self._claims = f"{boot_folder}/claims"
+        self._holds = f"{boot_folder}/holds"
 
     def is_prepared(self, uid: str) -> bool:
         return os.path.exists(self._prepared(uid))
 
+    def is_unfinished(self, uid: str) -> bool:
+        return os.path.exists(self._unfinished(uid))
+
     def read(self, uid: str) -> Record | None:
-        """None also for a damaged record. Its holds still keep its GPUs from other claims."""
         for file in (self._prepared(uid), self._unfinished(uid)):
-            with contextlib.suppress(FileNotFoundError):
-                return _decode(file)
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                return _decode(file, uid)
         return None
 
+    def claim(self, uid: str) -> ClaimRef:
+        """With its name, if the record tells it."""
+        with contextlib.suppress(PluginError, OSError):
+            if record := self.read(uid):
+                return record.claim
+        return ClaimRef(uid)
+
     def holders(self, gpu_uuid: str) -> list[ClaimRef]:
-        uids = _names(f"{self._holds}/{gpu_uuid}")
-        return [record.claim if (record := self.read(uid)) else ClaimRef(uid) for uid in uids]
+        return [self.claim(uid) for uid in atomic.names(f"{self._holds}/{gpu_uuid}")]
 
     def gpus_held_by(self, uid: str) -> set[str]:
-        return {gpu for gpu in _names(self._holds) if os.path.exists(self._hold(gpu, uid))}
+        return {gpu for gpu in atomic.names(self._holds) if os.path.exists(self._hold(gpu, uid))}
+
+    def uids(self) -> set[str]:
+        """Of every claim that has any file here."""
+        holds = (atomic.names(f"{self._holds}/{gpu}") for gpu in atomic.names(self._holds))
+        return {name.partition(".")[0] for name in atomic.names(self._claims)}.union(*holds)
+
+    def prepared_uids(self) -> set[str]:
+        parts = (name.partition(".") for name in atomic.names(self._claims))
+        return {uid for uid, _, suffix in parts if suffix == "json"}
 
     def write(self, record: Record, *, prepared: bool) -> None:
         uid = record.claim.uid
         file = self._prepared(uid) if prepared else self._unfinished(uid)
         atomic.write(file, msgspec.json.encode(record))
-        for gpu_uuid in record.held:
-            if not os.path.isdir(f"{self._holds}/{gpu_uuid}"):
-                os.makedirs(f"{self._holds}/{gpu_uuid}")
-            with contextlib.suppress(FileExistsError):
-                os.link(file, self._hold(gpu_uuid, uid))
+        self._link_holds(record, file)
+
+    def lacks_holds(self, record: Record) -> bool:
+        return not all(os.path.exists(self._hold(gpu, record.claim.uid)) for gpu in record.held)
+
+    def restore_holds(self, record: Record) -> None:
+        self._link_holds(record, self._prepared(record.claim.uid))
+
+    def set_aside(self, uid: str) -> None:
+        """As a copy, so that the claim counts as prepared until its record is replaced."""
+        file = self._prepared(uid) if self.is_prepared(uid) else self._unfinished(uid)
+        atomic.write(self._damaged(uid), atomic.read(file))
 
     def mark_prepared(self, uid: str) -> None:
         os.replace(self._unfinished(uid), self._prepared(uid))
@@ -75,23 +100,15 @@ class Ledger:
     def remove(self, uid: str, gpu_uuids: set[str]) -> None:
         for gpu_uuid in gpu_uuids:
             atomic.remove(self._hold(gpu_uuid, uid))
-        atomic.remove(self._prepared(uid))
-        atomic.remove(self._unfinished(uid))
+        for file in (self._damaged(uid), self._prepared(uid), self._unfinished(uid)):
+            atomic.remove(file)
 
-    def leftovers(self) -> set[str]:
-        """The UIDs of claims that are unfinished, or that an earlier boot prepared."""
-        names = [name for name in _names(self._claims) if ".unfinished." in name]
-        for boot in self._earlier_boots():
-            names += _names(f"{boot}/claims")
-        return {name.partition(".")[0] for name in names}
-
-    def forget_earlier_boots(self) -> None:
-        for boot in self._earlier_boots():
-            # Another plugin process may be at it too, and the next sweep tries again.
-            shutil.rmtree(boot, ignore_errors=True)
-
-    def _earlier_boots(self) -> list[Path]:
-        return [self._folder / name for name in _names(self._folder) if name != self._boot_id]
+    def _link_holds(self, record: Record, file: str) -> None:
+        for gpu_uuid in record.held:
+            if not os.path.isdir(f"{self._holds}/{gpu_uuid}"):
+                os.makedirs(f"{self._holds}/{gpu_uuid}", exist_ok=True)
+            with contextlib.suppress(FileExistsError):
+                os.link(file, self._hold(gpu_uuid, record.claim.uid))
 
     def _prepared(self, uid: str) -> str:
         return f"{self._claims}/{uid}.json"
@@ -99,25 +116,23 @@ class Ledger:
     def _unfinished(self, uid: str) -> str:
         return f"{self._claims}/{uid}.unfinished.json"
 
+    def _damaged(self, uid: str) -> str:
+        return f"{self._claims}/{uid}.damaged"
+
     def _hold(self, gpu_uuid: str, uid: str) -> str:
         return f"{self._holds}/{gpu_uuid}/{uid}"
 
 
-def _names(folder: str | Path) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
-def _decode(file: str) -> Record | None:
+def _decode(file: str, uid: str) -> Record:
     content = atomic.read(file)
     try:
         if (version := msgspec.json.decode(content, type=_Header).version) > FORMAT_VERSION:
             raise PluginError(
                 f"{file} has format {version}, which only a newer gpu-dra can undo; upgrade again"
             )
-        return _DECODER.decode(content)
+        record = _DECODER.decode(content)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        log.error("a claim's record is damaged", file=file, error=error)
-        return None
+        raise DamagedError(f"{file} is damaged: {error}") from error
+    if record.claim.uid != uid:
+        raise DamagedError(f"{file} is damaged: it is about claim {record.claim.uid}")
+    return record

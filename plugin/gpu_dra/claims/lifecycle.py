@@ -1,123 +1,129 @@
 """Prepare and unprepare."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import dataclasses
+from collections.abc import Iterator
 
-from gpu_dra import errors, log
+from gpu_dra import errors
 from gpu_dra.claims import plan
-from gpu_dra.claims.claim import Allocation, ClaimRef
+from gpu_dra.claims.claim import ClaimRef
+from gpu_dra.claims.departures import ClaimSource, Departures
 from gpu_dra.claims.ledger import Ledger
+from gpu_dra.claims.recall import Recall
 from gpu_dra.claims.record import Grant, Record
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices.claim_spec import WriteSpec
-from gpu_dra.devices.step import Node, Step
-from gpu_dra.errors import PluginError
+from gpu_dra.devices.gpu import Gpu
+from gpu_dra.devices.step import Node
+from gpu_dra.errors import PassingError, PluginError
 from gpu_dra.locks import Locks
 
-SWEEP_SECONDS = 10.0
 # An undo that nobody waits for has its own time: the call's may be used up.
-_UNDO_SECONDS = 5.0
+UNDO_SECONDS = 5.0
+_ASK_SECONDS = 2.0
 
-Fetch = Callable[[ClaimRef, Deadline], Allocation]
+
+class _HeldError(PluginError):
+    def __init__(self, grant: Grant, holder: ClaimRef) -> None:
+        super().__init__(
+            f"device {grant.device} ({grant.gpu_uuid}) is held by claim {holder} "
+            f"(UID {holder.uid}); it is free once that claim's pods have ended"
+        )
+        self.holder = holder
 
 
+@dataclasses.dataclass(frozen=True)
 class Lifecycle:
-    def __init__(self, node: Node, ledger: Ledger, locks: Locks, fetch: Fetch) -> None:
-        self._node = node
-        self._ledger = ledger
-        self._locks = locks
-        self._fetch = fetch
+    node: Node
+    ledger: Ledger
+    recall: Recall
+    locks: Locks
+    source: ClaimSource
+    departures: Departures
 
     def prepare(self, claim: ClaimRef, deadline: Deadline) -> tuple[Grant, ...]:
         if not claim.has_valid_uid:
             raise PluginError(f"{claim.uid!r} is not a UID that Kubernetes makes")
         # Held across the fetch, so that an unprepare cannot overtake a slow prepare.
-        with self._lock_claim(claim.uid, deadline):
-            record = self._plan(claim, deadline)
-            is_repeat = self._ledger.is_prepared(claim.uid)
-            if earlier := self._ledger.read(claim.uid):
-                if is_repeat:
-                    plan.check_unchanged(earlier, record)
-                else:
-                    self._release(claim.uid, deadline)
-            self._check_health(record, deadline)
-            with self._lock_gpus(record.gpu_uuids, deadline):
-                self._check_holders(record)
-                deadline.check()
-                if is_repeat:  # No rollback: a running pod may be using what is there.
-                    self._apply(record, deadline, prepared=True)
-                else:
-                    with self._rollback_on_error(record):
-                        self._apply(record, deadline, prepared=False)
-                        self._ledger.mark_prepared(claim.uid)
+        with self.lock_claim(claim.uid, deadline):
+            record, gpus = self._plan(claim, deadline)
+            self.departures.forget(claim.uid)
+            earlier = self.recall(claim.uid)
+            if earlier and self.ledger.is_unfinished(claim.uid):
+                self.release(claim.uid, deadline)
+                earlier = None
+            if earlier:
+                plan.check_unchanged(earlier, record)
+            deadline.retry(lambda: self._take(record, gpus, earlier, deadline))
             return record.grants
 
     def unprepare(self, claim: ClaimRef, deadline: Deadline) -> None:
         if claim.has_valid_uid:  # No other was ever prepared.
-            with self._lock_claim(claim.uid, deadline):
-                self._release(claim.uid, deadline)
+            with self.lock_claim(claim.uid, deadline):
+                self.release(claim.uid, deadline)
 
-    def sweep(self) -> None:
-        """Undo what a failed undo, a crash or an earlier boot left. No container uses it."""
-        released = [self._release_leftover(uid) for uid in self._ledger.leftovers()]
-        if all(released):
-            self._ledger.forget_earlier_boots()
+    def release(self, uid: str, deadline: Deadline) -> None:
+        """The caller holds the claim's lock."""
+        if record := self.recall(uid):
+            with self.locks.hold(record.gpu_uuids, deadline):
+                self.ledger.mark_unfinished(uid)
+                self._undo(record, deadline)
+        else:  # A crash may have left half of a first write.
+            WriteSpec(self.node.cdi_root, uid).undo(self.node, deadline)
+            self.ledger.remove(uid, set())
 
-    def _plan(self, claim: ClaimRef, deadline: Deadline) -> Record:
-        allocation = self._fetch(claim, deadline)
-        names = (result.device for result in plan.own_results(allocation, self._node.name))
-        snapshot = self._node.inventory.including(names, deadline)
-        return plan.plan(claim, allocation, self._node.name, snapshot)
+    def lock_claim(self, uid: str, deadline: Deadline) -> contextlib.AbstractContextManager[None]:
+        return self.locks.hold([f"claim {uid}"], deadline)
 
-    def _check_health(self, record: Record, deadline: Deadline) -> None:
-        """Before the GPUs are locked, so that one that hangs holds up no unprepare."""
-        inventory = self._node.inventory
-        for gpu_uuid, device in record.held.items():  # Admin access gets in, to diagnose.
-            gpu = inventory.snapshot.gpu(device)
-            if gpu.uuid != gpu_uuid:
-                raise PluginError(f"device {device} has just changed; the kubelet will call again")
-            inventory.check(gpu, deadline)
+    def _plan(self, claim: ClaimRef, deadline: Deadline) -> tuple[Record, list[Gpu]]:
+        """The record, and the GPUs that must be healthy. Admin access gets in, to diagnose."""
+        allocation = self.source.fetch(claim, deadline)
+        names = {result.device for result in plan.own_results(allocation, self.node.name)}
+        snapshot = self.node.checks.snapshot_with(names, deadline)
+        record = plan.plan(claim, allocation, self.node.name, self.node.cdi_root, snapshot)
+        return record, [gpu for gpu in map(snapshot.gpu, sorted(names)) if gpu.uuid in record.held]
+
+    def _take(
+        self, record: Record, gpus: list[Gpu], earlier: Record | None, deadline: Deadline
+    ) -> None:
+        # Before the GPUs are locked, so that one that hangs holds up no unprepare.
+        self.node.checks.require_healthy(gpus, deadline)
+        with self._awaiting_departed_holders(deadline), self.locks.hold(record.gpu_uuids, deadline):
+            self._check_holders(record)
+            deadline.check()
+            if earlier:  # No rollback: a running pod may be using what is there.
+                for outdated in plan.outdated_steps(earlier, record):
+                    outdated.undo(self.node, deadline)
+                self._apply(record, deadline, prepared=True)
+            else:
+                with self._rollback_on_error(record):
+                    self._apply(record, deadline, prepared=False)
+                    self.ledger.mark_prepared(record.claim.uid)
 
     def _check_holders(self, record: Record) -> None:
-        for gpu_uuid, device in record.held.items():
-            for holder in self._ledger.holders(gpu_uuid):
+        for grant in record.grants:
+            for holder in () if grant.admin_access else self.ledger.holders(grant.gpu_uuid):
                 if holder.uid != record.claim.uid:
-                    raise PluginError(
-                        f"device {device} ({gpu_uuid}) is held by claim {holder} "
-                        f"(UID {holder.uid}); it is free once that claim's pods have ended"
-                    )
+                    raise _HeldError(grant, holder)
 
     def _apply(self, record: Record, deadline: Deadline, *, prepared: bool) -> None:
-        self._ledger.write(record, prepared=prepared)
+        self.ledger.write(record, prepared=prepared)
         for step in record.steps:
-            step.apply(self._node, deadline)
+            step.apply(self.node, deadline)
 
-    def _release(self, uid: str, deadline: Deadline) -> None:
-        if record := self._ledger.read(uid):
-            gpu_uuids, steps = record.gpu_uuids, record.steps
-        else:
-            # The node is the truth: a lost record must not leave a spec or a hold behind.
-            gpu_uuids, steps = self._ledger.gpus_held_by(uid), (WriteSpec(uid),)
-        with self._lock_gpus(gpu_uuids, deadline):
-            self._ledger.mark_unfinished(uid)
-            self._undo(uid, gpu_uuids, steps, deadline)
-
-    def _undo(
-        self, uid: str, gpu_uuids: set[str], steps: tuple[Step, ...], deadline: Deadline
-    ) -> None:
+    def _undo(self, record: Record, deadline: Deadline) -> None:
         """Stop at the first failure: the record and the holds stay until nothing else does."""
-        for step in reversed(steps):
-            step.undo(self._node, deadline)
-        self._ledger.remove(uid, gpu_uuids)
+        for step in reversed(record.steps):
+            step.undo(self.node, deadline)
+        self.ledger.remove(record.claim.uid, record.gpu_uuids)
 
     @contextlib.contextmanager
     def _rollback_on_error(self, record: Record) -> Iterator[None]:
         try:
             yield
         except Exception as cause:
-            deadline = Deadline.after(_UNDO_SECONDS)
             try:
-                self._undo(record.claim.uid, record.gpu_uuids, record.steps, deadline)
+                self._undo(record, Deadline.after(UNDO_SECONDS))
             except errors.EXPECTED as error:
                 raise PluginError(
                     f"{errors.explain(cause)}; the rollback failed too and will be retried: "
@@ -125,25 +131,20 @@ class Lifecycle:
                 ) from cause
             raise
 
-    def _release_leftover(self, uid: str) -> bool:
-        deadline = Deadline.after(_UNDO_SECONDS)
-        claim = ClaimRef(uid)
+    @contextlib.contextmanager
+    def _awaiting_departed_holders(self, deadline: Deadline) -> Iterator[None]:
+        """After a forced deletion the next claim comes first, and the old one's release follows."""
         try:
-            with self._lock_claim(uid, deadline):
-                if not self._ledger.is_prepared(uid):
-                    if record := self._ledger.read(uid):
-                        claim = record.claim
-                    self._release(uid, deadline)
-                    log.info("released what a claim had left", **claim.log_fields)
-        except errors.EXPECTED as error:
-            log.error("cannot release a claim yet", **claim.log_fields, error=errors.explain(error))
-            return False
-        return True
-
-    def _lock_claim(self, uid: str, deadline: Deadline) -> contextlib.AbstractContextManager[None]:
-        return self._locks.hold([f"claim {uid}"], deadline)
-
-    def _lock_gpus(
-        self, gpu_uuids: Iterable[str], deadline: Deadline
-    ) -> contextlib.AbstractContextManager[None]:
-        return self._locks.hold(gpu_uuids, deadline)
+            yield
+        except _HeldError as error:
+            asking = Deadline.after(min(_ASK_SECONDS, deadline.remaining()))
+            gone = None
+            with contextlib.suppress(PluginError):
+                gone = (
+                    self.departures.seconds_gone(error.holder, asking)
+                    if error.holder.name
+                    else None
+                )
+            if gone is None:
+                raise
+            raise PassingError(str(error)) from error

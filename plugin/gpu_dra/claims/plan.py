@@ -1,11 +1,17 @@
 """Works out what a claim needs. Nothing here touches the node."""
 
 from gpu_dra import DRIVER_NAME
+from gpu_dra.claims import label
 from gpu_dra.claims.claim import Allocation, ClaimRef, Result
-from gpu_dra.claims.record import FORMAT_VERSION, Grant, Record
+from gpu_dra.claims.record import FORMAT_VERSION, Grant, Record, RecordedStep
 from gpu_dra.devices import claim_spec
 from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.errors import PluginError
+
+_EMPTY_CONFIGS = [
+    {"apiVersion": "resource.nvidia.com/v1beta1", "kind": kind}
+    for kind in ("GpuConfig", "MigDeviceConfig")
+]
 
 
 def own_results(allocation: Allocation, node_name: str) -> list[Result]:
@@ -20,7 +26,9 @@ def own_results(allocation: Allocation, node_name: str) -> list[Result]:
     return here
 
 
-def plan(claim: ClaimRef, allocation: Allocation, node_name: str, snapshot: Snapshot) -> Record:
+def plan(
+    claim: ClaimRef, allocation: Allocation, node_name: str, cdi_root: str, snapshot: Snapshot
+) -> Record:
     _refuse_configs(allocation)
     results = own_results(allocation, node_name)
     gpus = {result.device: snapshot.gpu(result.device) for result in results}
@@ -36,30 +44,40 @@ def plan(claim: ClaimRef, allocation: Allocation, node_name: str, snapshot: Snap
         for result in results
     )
     in_spec = tuple(claim_spec.SpecGpu(g.name, g.minor, g.pci_address) for g in gpus.values())
-    return Record(FORMAT_VERSION, claim, grants, (claim_spec.WriteSpec(claim.uid, in_spec),))
+    held = tuple(dict.fromkeys(grant.gpu_uuid for grant in grants if not grant.admin_access))
+    spec = claim_spec.WriteSpec(cdi_root, claim.uid, in_spec, label.write(claim, held))
+    return Record(FORMAT_VERSION, claim, held, grants, (spec,))
 
 
 def check_unchanged(prepared: Record, planned: Record) -> None:
     """A running pod may use what was prepared, and the kubelet keeps the first answer's IDs."""
-    if prepared.grants != planned.grants:
+    is_same = prepared.grants == planned.grants
+    if not (is_same or (not prepared.grants and set(prepared.held) <= set(planned.held))):
         raise PluginError(
             f"it was prepared with {_devices(prepared)} but now means {_devices(planned)}; "
             "delete the pods that use it, so that it is released and prepared anew"
         )
 
 
+def outdated_steps(prepared: Record, planned: Record) -> list[RecordedStep]:
+    """Those that changed settings have replaced. A rebuilt record's steps are only a guess."""
+    return [
+        step for step in reversed(prepared.steps) if prepared.grants and step not in planned.steps
+    ]
+
+
 def _devices(record: Record) -> str:
-    return ", ".join(f"{grant.device} ({grant.gpu_uuid})" for grant in record.grants)
+    return ", ".join(
+        [f"{grant.device} ({grant.gpu_uuid})" for grant in record.grants] or record.held
+    )
 
 
 def _refuse_configs(allocation: Allocation) -> None:
     """A pod must not run without the limits that it asked for."""
     for config in allocation.config:
-        if config.opaque and config.opaque.driver == DRIVER_NAME:
-            parameters = config.opaque.parameters
-            fields = parameters.keys() if isinstance(parameters, dict) else {"parameters"}
-            if settings := sorted(fields - {"apiVersion", "kind"}):
-                raise PluginError(
-                    f"its {DRIVER_NAME} config sets {', '.join(settings)}, and this version hands "
-                    "out plain whole GPUs only; remove the config from the claim or its class"
-                )
+        opaque = config.opaque
+        if opaque and opaque.driver == DRIVER_NAME and opaque.parameters not in _EMPTY_CONFIGS:
+            raise PluginError(
+                f"it has a {DRIVER_NAME} config, and this version hands out plain whole GPUs "
+                "only; remove the config from the claim or its class"
+            )

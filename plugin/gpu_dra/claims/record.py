@@ -24,14 +24,12 @@ class Grant(msgspec.Struct, frozen=True):
 class Record(msgspec.Struct, frozen=True):
     version: int
     claim: ClaimRef
+    held: tuple[str, ...]
+    """The UUIDs of the GPUs that no other claim may have. Admin access holds nothing."""
     grants: tuple[Grant, ...]
+    """Empty in a record that was rebuilt."""
     steps: tuple[RecordedStep, ...]
 
     @property
     def gpu_uuids(self) -> set[str]:
-        return {grant.gpu_uuid for grant in self.grants}
-
-    @property
-    def held(self) -> dict[str, str]:
-        """The device names, by GPU, that no other claim may have. Admin access holds nothing."""
-        return {grant.gpu_uuid: grant.device for grant in self.grants if not grant.admin_access}
+        return {*self.held, *(grant.gpu_uuid for grant in self.grants)}

@@ -1,35 +1,31 @@
-"""Wires the plugin together and runs it."""
+"""Runs the plugin: its servers and its background threads."""
 
-import ctypes
+import contextlib
 import faulthandler
 import signal
 import sys
-from collections.abc import Callable
+import threading
+from functools import partial
 from pathlib import Path
 
-from gpu_cdi.folder import SpecFolder
-from gpu_cdi.roots import Root, Roots
-from gpu_dra import DRIVER_NAME, errors, log
+from gpu_dra import errors, log
 from gpu_dra.background import Background
-from gpu_dra.claims.ledger import Ledger
-from gpu_dra.claims.lifecycle import SWEEP_SECONDS, Lifecycle
-from gpu_dra.cli.run import Settings
+from gpu_dra.claims.sweep import SWEEP_SECONDS
+from gpu_dra.cli import examine
+from gpu_dra.cli.core import Core
+from gpu_dra.cli.settings import Settings
+from gpu_dra.cluster import node_events
 from gpu_dra.cluster.api import Api
 from gpu_dra.cluster.claims import ClaimReader
 from gpu_dra.cluster.publisher import Publisher
 from gpu_dra.cluster.watch import SliceWatch
 from gpu_dra.devices import offer
-from gpu_dra.devices.driver_spec import DriverSpec
-from gpu_dra.devices.inventory import Inventory
-from gpu_dra.devices.step import Node
-from gpu_dra.errors import PluginError
-from gpu_dra.kubelet import dra, registration
+from gpu_dra.kubelet import servers
 from gpu_dra.kubelet.sockets import Sockets
-from gpu_dra.locks import Locks
 
 _DEBUG_VERBOSITY = 5
-# Between two rounds of a loop that talks to the API server, whatever the server does.
-_API_PAUSE_SECONDS = 0.1
+# Between two rounds of a loop, however often it is woken.
+_PAUSE_SECONDS = 0.05
 
 
 def run(settings: Settings) -> None:
@@ -50,58 +46,53 @@ def run(settings: Settings) -> None:
 
 
 def _serve(settings: Settings, background: Background) -> int:
-    folder = settings.kubelet_plugins_directory_path / DRIVER_NAME
-    sockets = Sockets.under(settings.kubelet_registrar_directory_path, folder, settings.pod_uid)
+    name, stopping, registered = settings.node_name, background.stopping, threading.Event()
+    registry = settings.kubelet_registrar_directory_path
+    sockets = Sockets.under(registry, settings.plugin_folder, settings.pod_uid)
     sockets.check_free()
-    roots, load_library = _hardware(settings)
-    boot_id = _boot_id(roots)
     api = Api(settings.kubeconfig)
+    in_child = partial(examine.in_child, settings.machine, settings.exclude_gpus)
+    core = Core(settings, ClaimReader(api, name), in_child)
+    publisher = Publisher(
+        api,
+        name,
+        lambda: offer.devices(core.inventory.snapshot, evict=settings.evict_on_fault),
+        partial(core.locks.seize, "the slices"),
+        registered,
+    )
+    watch = SliceWatch(api, name, publisher.woken.set)
+    _check_hook(settings)
+    core.recover()
 
-    folder.mkdir(mode=0o750, parents=True, exist_ok=True)
-    locks = Locks(folder / "locks")
-    specs = SpecFolder(settings.cdi_root)
-    inventory = Inventory(roots, load_library, settings.exclude_gpus)
-    hook = str(settings.nvidia_cdi_hook_path) if settings.nvidia_cdi_hook_path else None
-    node = Node(settings.node_name, inventory, specs, DriverSpec(specs, roots, hook, locks))
-    lifecycle = Lifecycle(node, Ledger(folder / "state", boot_id), locks, ClaimReader(api).fetch)
-    publisher = Publisher(api, node.name, lambda: offer.devices(inventory.snapshot))
-    watch = SliceWatch(api, node.name, publisher.wake)
+    with contextlib.ExitStack() as running:
+        running.enter_context(core.inventory.notifying(publisher.woken))
+        if settings.healthcheck_port >= 0:
+            from gpu_dra.kubelet import probes
 
-    def scan() -> None:
-        changed = inventory.scan()
-        node.driver_spec.follow(inventory.snapshot)
-        if changed:
-            publisher.wake()
-        inventory.await_next_scan()
+            probing = probes.serve(
+                settings.healthcheck_port,
+                is_alive=lambda: not stopping.is_set() and sockets.exist(),
+                is_ready=lambda: registered.is_set() and publisher.is_published,
+            )
+            running.enter_context(probing)
+        running.enter_context(servers.serve(sockets, core.lifecycle, registered))
+        log.info("serving", node=name, socket=sockets.dra, driver_root=settings.machine.driver_root)
 
-    # The kubelet dials the DRA socket as soon as it sees the other.
-    with dra.serve(sockets, lifecycle, node.name), registration.serve(sockets):
-        log.info("serving", node=node.name, socket=sockets.dra, driver_root=roots.driver.path)
-        background.repeat("scan", scan)
-        background.repeat(
-            "publish", lambda: publisher.turn(background.stopping), _API_PAUSE_SECONDS
-        )
-        background.repeat("watch", lambda: watch.turn(background.stopping), _API_PAUSE_SECONDS)
-        background.repeat("sweep", lifecycle.sweep, SWEEP_SECONDS)
+        background.repeat("scan", core.scan, _PAUSE_SECONDS)
+        background.repeat("xids", core.monitor.hear_event)
+        background.repeat("publish", partial(publisher.turn, stopping), _PAUSE_SECONDS)
+        background.repeat("watch", partial(watch.turn, stopping), _PAUSE_SECONDS)
+        background.repeat("events", partial(node_events.send_next, api, name, core.events))
+        background.repeat("sweep", core.sweep.turn, SWEEP_SECONDS)
+        background.repeat("sockets", partial(sockets.remove_dead_ones, core.locks), SWEEP_SECONDS)
         return background.wait()
 
 
-def _hardware(settings: Settings) -> tuple[Roots, Callable[[str], object]]:
-    """Where the node's files are, and how NVML is loaded. A mock node differs in nothing else."""
-    if settings.mock:
-        from gpu_dra.mock import MockNode
-
-        node = MockNode(settings.mock)
-        return Roots(
-            Root(node.driver_root, node.driver_root), node.folder
-        ), lambda _: node.library()
-    on_host = settings.nvidia_driver_root
-    driver = Root(settings.container_driver_root or on_host, on_host)
-    return Roots(driver, settings.host_root), ctypes.CDLL
-
-
-def _boot_id(roots: Roots) -> str:
-    file = Path(roots.host, "proc/sys/kernel/random/boot_id")
-    if not file.exists():
-        raise PluginError(f"{file} is missing; set HOST_ROOT to where the host's proc is mounted")
-    return file.read_text().strip()
+def _check_hook(settings: Settings) -> None:
+    """Only a warning, because a plugin in a container may not see the host's files."""
+    hook = settings.nvidia_cdi_hook_path
+    if hook and not (hook.exists() or Path(f"{settings.host_root}{hook}").exists()):
+        log.warning(
+            "--nvidia-cdi-hook-path is not visible here; if the host lacks it, no container starts",
+            path=hook,
+        )

@@ -60,9 +60,19 @@ def lose(folder: Path, uuid: str) -> None:
 @mock.command()
 @_folder
 @_uuid
-def reset(folder: Path, uuid: str) -> None:
+@click.option("--strict", is_flag=True, help="Refuse a GPU that is in use, as nvidia-smi does.")
+def reset(folder: Path, uuid: str, strict: bool) -> None:
     """Reset a GPU, after which it is well."""
-    MockNode(folder).reset(uuid)
+    MockNode(folder).reset(uuid, strict=strict)
+
+
+@mock.command()
+@_folder
+@_uuid
+@click.argument("code", type=click.IntRange(1, 2**32 - 1))
+def xid(folder: Path, uuid: str, code: int) -> None:
+    """Raise an XID, and set the recovery action that a real driver would."""
+    MockNode(folder).xid(uuid, code)
 
 
 @mock.command()

@@ -5,7 +5,6 @@ its HTTP client directly, since its own verbs take no time limit and its watch h
 """
 
 import contextlib
-import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -26,14 +25,25 @@ _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=16, keep
 
 
 class StatusError(PluginError):
-    def __init__(self, code: int, message: str) -> None:
+    def __init__(self, code: int, message: str, subject: str = "") -> None:
         advice = "; check the plugin's service account and its RBAC" if code in (401, 403) else ""
         super().__init__(f"the API server answered {code}: {message}{advice}")
         self.code = code
+        self.subject = subject
+        """The name of the object that the answer is about."""
 
 
 class _PassingStatusError(StatusError, PassingError):
     pass
+
+
+class _Details(msgspec.Struct, frozen=True):
+    name: str = ""
+
+
+class _Status(msgspec.Struct):
+    message: str
+    details: _Details = _Details()
 
 
 class Api:
@@ -112,9 +122,11 @@ def _check(response: httpx2.Response) -> None:
         return
     response.read()
     try:
-        message = json.loads(response.content)["message"]
-    except (ValueError, LookupError, TypeError):  # A proxy's page, not a Status.
-        message = response.text[:200]
+        status = msgspec.json.decode(response.content, type=_Status)
+    except msgspec.DecodeError:  # A proxy's page.
+        status = _Status(response.text[:200])
     # A token is refused for a moment while it rotates, and while an API server starts.
     is_passing = response.status_code in (401, 408, 429) or response.is_server_error
-    raise (_PassingStatusError if is_passing else StatusError)(response.status_code, message)
+    raise (_PassingStatusError if is_passing else StatusError)(
+        response.status_code, status.message, status.details.name
+    )

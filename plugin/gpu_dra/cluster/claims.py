@@ -18,6 +18,10 @@ _WARM_CONNECTIONS = 8
 _QUEUE_SECONDS = 0.5
 
 
+class _GoneError(PluginError):
+    pass
+
+
 class _Allocated(msgspec.Struct):
     devices: Allocation = Allocation()
 
@@ -32,8 +36,9 @@ class _Claim(msgspec.Struct):
 
 
 class ClaimReader:
-    def __init__(self, client: api.Api) -> None:
+    def __init__(self, client: api.Api, node_name: str) -> None:
         self._api = client
+        self._node_name = node_name
         self._connections = threading.Semaphore(_WARM_CONNECTIONS)
 
     def fetch(self, claim: ClaimRef, deadline: Deadline) -> Allocation:
@@ -42,21 +47,34 @@ class ClaimReader:
         try:
             found = deadline.retry(lambda: self._get(claim, deadline))
         except api.StatusError as error:
-            if error.code == 404:
-                raise PluginError(
+            # A proxy, or a server without this API, says 404 of claims that exist.
+            if error.code == 404 and error.subject == claim.name:
+                raise _GoneError(
                     "the ResourceClaim was not found; create it, or delete the pod"
                 ) from error
             raise
         if found.metadata.uid != claim.uid:
-            raise PluginError(
+            raise _GoneError(
                 f"it was replaced: its UID is now {found.metadata.uid}, not {claim.uid}; "
                 "delete the pod and create it again"
             )
         if found.status is None or found.status.allocation is None:
-            raise PluginError(
+            raise _GoneError(
                 "it is not allocated; let the scheduler place the pod, without spec.nodeName"
             )
         return found.status.allocation.devices
+
+    def is_gone(self, claim: ClaimRef, deadline: Deadline) -> bool:
+        if not claim.name:
+            # There is nothing to look up, but nothing counts as gone while the server is down.
+            path = f"/api/v1/nodes/{self._node_name}"
+            self._api.request("GET", path, object, seconds=deadline.remaining())
+            return True
+        try:
+            self.fetch(claim, deadline)
+        except _GoneError:
+            return True
+        return False
 
     def _get(self, claim: ClaimRef, deadline: Deadline) -> _Claim:
         path = f"{api.RESOURCE_API}/namespaces/{claim.namespace}/resourceclaims/{claim.name}"

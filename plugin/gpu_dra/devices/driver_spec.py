@@ -5,8 +5,7 @@ Runtimes re-read every spec at each change and never merge equal hooks, so these
 
 import functools
 
-from gpu_cdi import atomic, driver, names
-from gpu_cdi.folder import SpecFolder
+from gpu_cdi import atomic, driver, folder, names
 from gpu_cdi.roots import Roots
 from gpu_cdi.spec import Device, Edits, Spec
 from gpu_dra import errors, log
@@ -35,8 +34,8 @@ class Installed:
 
 
 class DriverSpec:
-    def __init__(self, folder: SpecFolder, roots: Roots, hook: str | None, locks: Locks) -> None:
-        self._file = folder.file(_KIND, _NAME)
+    def __init__(self, cdi_root: str, roots: Roots, hook: str | None, locks: Locks) -> None:
+        self._file = folder.file(cdi_root, _KIND, _NAME)
         self._roots = roots
         self._hook = hook
         self._locks = locks

@@ -17,6 +17,10 @@ T = TypeVar("T")
 HANG_SECONDS = 15.0
 
 
+def hang_message() -> str:
+    return f"NVML has not answered for over {HANG_SECONDS:g} s"
+
+
 class Lane:
     def __init__(self, name: str) -> None:
         self._queue = queue.SimpleQueue[tuple[futures.Future[Any], Callable[[], Any]]]()
@@ -27,7 +31,7 @@ class Lane:
     def check_alive(self) -> None:
         since = self._busy_since
         if since is not None and time.monotonic() - since > HANG_SECONDS:
-            raise PluginError(f"NVML has not answered for over {HANG_SECONDS:g} s")
+            raise PluginError(hang_message())
 
     def submit(self, work: Callable[[], T]) -> futures.Future[T]:
         future = futures.Future[T]()

@@ -1,6 +1,7 @@
 """GPUs as the scheduler sees them, with the names and values of NVIDIA's Go plugin."""
 
 import re
+from collections.abc import Iterator
 
 import msgspec
 
@@ -11,10 +12,11 @@ from gpu_dra.devices.snapshot import UNSCANNED, Snapshot
 _MAX_STRING_BYTES = 64
 
 
-class Taint(msgspec.Struct, frozen=True, omit_defaults=True):
+class Taint(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     key: str
     effect: str
     value: str = ""
+    time_added: str | None = None
 
 
 class Device(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -26,20 +28,30 @@ class Device(msgspec.Struct, frozen=True, omit_defaults=True):
     taints: tuple[Taint, ...] = ()
 
 
-_LOST = Taint(f"{DRIVER_NAME}/gpu-lost", "NoSchedule")
-
-
-def devices(snapshot: Snapshot) -> list[Device] | None:
+def devices(snapshot: Snapshot, *, evict: bool = False) -> list[Device] | None:
     """None while it is not known yet."""
     if snapshot is UNSCANNED:
         return None
     if snapshot.versions is None:
         return []
-    gpus = sorted(snapshot.gpus.values(), key=lambda gpu: gpu.minor)
-    return [_device(gpu, snapshot.versions) for gpu in gpus]
+    effect = "NoExecute" if evict else "NoSchedule"
+    return [
+        _device(gpu, snapshot.versions, tuple(_taints(snapshot, gpu, effect)))
+        for gpu in sorted(snapshot.gpus.values(), key=lambda gpu: gpu.minor)
+    ]
 
 
-def _device(gpu: Gpu, versions: nvml.Versions) -> Device:
+def _taints(snapshot: Snapshot, gpu: Gpu, effect: str) -> Iterator[Taint]:
+    if fault := snapshot.fault(gpu):
+        # The fault's own time, or each rewrite would start the pods' toleration periods anew.
+        since = fault.since
+        if fault.unreachable:
+            yield Taint(f"{DRIVER_NAME}/gpu-lost", effect, "", since)
+        if fault.xid is not None:
+            yield Taint(f"{DRIVER_NAME}/xid", effect, str(fault.xid), since)
+
+
+def _device(gpu: Gpu, versions: nvml.Versions, taints: tuple[Taint, ...]) -> Device:
     attributes: dict[str, tuple[str, object]] = {
         "type": ("string", "gpu"),
         "uuid": ("string", gpu.uuid),
@@ -58,7 +70,7 @@ def _device(gpu: Gpu, versions: nvml.Versions) -> Device:
         gpu.name,
         {name: {kind: value} for name, (kind, value) in attributes.items() if value is not None},
         {"memory": {"value": quantity(gpu.memory_bytes)}} if gpu.memory_bytes else {},
-        (_LOST,) if gpu.fault else (),
+        taints,
     )
 
 

@@ -1,4 +1,4 @@
-"""What one scan found. It never changes, so any thread may read it."""
+"""The node's GPUs and their faults at one moment. It never changes, so any thread may read it."""
 
 import dataclasses
 import functools
@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from gpu_dra import nvml
 from gpu_dra.devices.gpu import Gpu, Withheld
+from gpu_dra.devices.health import Fault
 from gpu_dra.errors import PluginError
 
 
@@ -17,11 +18,27 @@ class Snapshot:
     problem: str | None = None
     found: tuple[Gpu | Withheld, ...] = ()
     """In the order of NVML's indices."""
+    faults: Mapping[str, Fault] = dataclasses.field(default_factory=dict)
+    """By UUID."""
+    vanished: frozenset[str] = frozenset()
+    """The names of GPUs that were offered and are no longer on the bus."""
 
     @functools.cached_property
     def gpus(self) -> Mapping[str, Gpu]:
         by_name = {gpu.name: gpu for gpu in self.found if isinstance(gpu, Gpu)}
         return types.MappingProxyType(by_name)
+
+    @functools.cached_property
+    def uuids(self) -> Mapping[str, str]:
+        """The hardware that each name means now, whether it is offered or not."""
+        return types.MappingProxyType({e.name: e.uuid for e in self.found if e.uuid})
+
+    @property
+    def is_pending(self) -> bool:
+        return any(isinstance(entry, Withheld) and entry.pending for entry in self.found)
+
+    def fault(self, gpu: Gpu) -> Fault | None:
+        return self.faults.get(gpu.uuid)
 
     def gpu(self, name: str) -> Gpu:
         if gpu := self.gpus.get(name):

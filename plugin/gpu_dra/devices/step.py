@@ -8,8 +8,8 @@ earlier run did. So prepare, repeat, rollback, unprepare and recovery need no co
 import dataclasses
 from typing import Protocol
 
-from gpu_cdi.folder import SpecFolder
 from gpu_dra.deadline import Deadline
+from gpu_dra.devices.checks import Checks
 from gpu_dra.devices.driver_spec import DriverSpec
 from gpu_dra.devices.inventory import Inventory
 
@@ -20,7 +20,8 @@ class Node:
 
     name: str
     inventory: Inventory
-    specs: SpecFolder
+    checks: Checks
+    cdi_root: str
     driver_spec: DriverSpec
 
 

@@ -1,33 +1,25 @@
 """NodePrepareResources and NodeUnprepareResources. Each claim gets a result of its own."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Iterable
-from concurrent import futures
 from typing import TypeVar
 
 import grpc
 
 from gpu_dra import errors, log
+from gpu_dra.background import side_by_side
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.claims.lifecycle import Lifecycle
 from gpu_dra.deadline import Deadline
-from gpu_dra.kubelet import sockets
 from gpu_dra.kubelet.wire import dra_pb2 as wire
 from gpu_dra.kubelet.wire import dra_pb2_grpc as service
 
 T = TypeVar("T")
 
 _KUBELET_SECONDS = 45.0
-# Threads start on demand. With more than a node has pods, calls that wait starve no other.
-_WORKERS = 2048
 
 
-def serve(
-    paths: sockets.Sockets, lifecycle: Lifecycle, pool_name: str
-) -> contextlib.AbstractContextManager[None]:
-    add = functools.partial(service.add_DRAPluginServicer_to_server, _Dra(lifecycle, pool_name))
-    return sockets.serve(paths.dra, add, _WORKERS)
+def add_to(server: grpc.Server, lifecycle: Lifecycle, pool_name: str) -> None:
+    service.add_DRAPluginServicer_to_server(_Dra(lifecycle, pool_name), server)
 
 
 class _Dra(service.DRAPluginServicer):
@@ -78,16 +70,12 @@ def _each(
     work: Callable[[ClaimRef, Deadline], T],
     context: grpc.ServicerContext,
 ) -> dict[str, T]:
-    """Side by side, so that a slow claim does not use up the time of the others."""
     seconds = min(context.time_remaining(), _KUBELET_SECONDS)
     # A little early, so that the cause reaches the pod's events in place of a bare timeout.
     deadline = Deadline.after(seconds - min(1.0, seconds / 5), context.is_active)
     claims = {claim.uid: ClaimRef(claim.uid, claim.namespace, claim.name) for claim in requested}
-    if len(claims) <= 1:
-        return {uid: work(claim, deadline) for uid, claim in claims.items()}
-    with futures.ThreadPoolExecutor(_WORKERS) as pool:
-        results = {uid: pool.submit(work, claim, deadline) for uid, claim in claims.items()}
-    return {uid: result.result() for uid, result in results.items()}
+    results = side_by_side(lambda claim: work(claim, deadline), list(claims.values()))
+    return dict(zip(claims, results, strict=True))
 
 
 def _report(operation: str, claim: ClaimRef, error: Exception) -> str:

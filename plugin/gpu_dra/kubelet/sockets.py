@@ -1,23 +1,20 @@
-"""Where the plugin listens, and a gRPC server on one such socket."""
+"""Where the plugin listens, beside any other instance of itself."""
 
 import contextlib
 import dataclasses
+import errno
 import os
 import socket
 import urllib.parse
-from collections.abc import Callable, Iterator
-from concurrent import futures
 from pathlib import Path
 from typing import Self
 
-import grpc
-
-from gpu_dra import DRIVER_NAME
+from gpu_dra import DRIVER_NAME, errors, log
+from gpu_dra.deadline import Deadline
 from gpu_dra.errors import PluginError
+from gpu_dra.locks import Locks
 
 _MAX_PATH_BYTES = 107
-# Calls in progress get this long to finish when the plugin stops.
-_GRACE_SECONDS = 3.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,36 +37,40 @@ class Sockets:
                     f"the socket path {path} is longer than {_MAX_PATH_BYTES} bytes; "
                     "use shorter kubelet folders"
                 )
-            with socket.socket(socket.AF_UNIX) as probe:
-                probe.settimeout(1)
-                if probe.connect_ex(str(path)) == 0:
-                    raise PluginError(
-                        f"another plugin is serving {path}; stop it, or give each its own POD_UID"
-                    )
+            if _connect(path) == 0:
+                raise PluginError(
+                    f"another plugin is serving {path}; stop it, or give each its own POD_UID"
+                )
+
+    def exist(self) -> bool:
+        return self.registration.is_socket() and self.dra.is_socket()
+
+    def remove_dead_ones(self, locks: Locks) -> None:
+        """A killed instance leaves its sockets, and the kubelet keeps dialling them."""
+        others = {
+            *self.registration.parent.glob(f"{DRIVER_NAME}-*reg.sock"),
+            *self.dra.parent.glob("dra*.sock"),
+        } - {self.registration, self.dra}
+        try:
+            for path in others:
+                with exclusively(locks):
+                    if path.is_socket() and _connect(path) == errno.ECONNREFUSED:
+                        path.unlink(missing_ok=True)
+                        log.info("removed a dead socket", socket=path)
+        except errors.EXPECTED as error:
+            log.warning("cannot remove a dead socket", error=errors.explain(error))
+
+
+def exclusively(locks: Locks) -> contextlib.AbstractContextManager[None]:
+    """A socket looks dead until it listens, so making one and removing one take turns."""
+    return locks.hold(["the sockets"], Deadline.after(5))
 
 
 def address(path: Path) -> str:
     return f"unix:{urllib.parse.quote(str(path))}"
 
 
-@contextlib.contextmanager
-def serve(path: Path, add_services: Callable[[grpc.Server], None], workers: int) -> Iterator[None]:
-    """gRPC replaces a dead socket at the start, and removes its own at the end."""
-    server = grpc.server(
-        futures.ThreadPoolExecutor(workers, thread_name_prefix=path.stem),
-        # The kubelet pings for flow control, which must not count as abuse.
-        options=[("grpc.http2.max_ping_strikes", 0)],
-    )
-    add_services(server)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        server.add_insecure_port(address(path))
-    except RuntimeError as error:
-        raise PluginError(
-            f"cannot listen on {path}; check that the plugin may create a socket there"
-        ) from error
-    server.start()
-    try:
-        yield
-    finally:
-        server.stop(_GRACE_SECONDS).wait()
+def _connect(path: Path) -> int:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        return probe.connect_ex(str(path))

@@ -12,6 +12,7 @@ from typing import Self
 
 from gpu_dra import DRIVER_NAME
 from gpu_dra.claims.claim import ClaimRef
+from gpu_dra.cluster import node_events
 from gpu_dra.cluster.api import RESOURCE_API
 from gpu_dra.cluster.publisher import SLICES
 from gpu_dra.mock.api_store import Json, Refusal, Store
@@ -57,6 +58,14 @@ class ApiServer(http.server.ThreadingHTTPServer):
 
     def slices(self) -> list[Json]:
         return self.store.select(SLICES)[0]
+
+    def events(self) -> list[Json]:
+        return self.store.select(node_events.PATH)[0]
+
+    def delete(self, claim: ClaimRef) -> None:
+        self.store.delete(
+            f"{RESOURCE_API}/namespaces/{claim.namespace}/resourceclaims/{claim.name}"
+        )
 
     def allocate(self, name: str, *results: str | Json, config: tuple[Json, ...] = ()) -> ClaimRef:
         """Store a claim as the scheduler leaves it. A result is a device's name, or its fields."""

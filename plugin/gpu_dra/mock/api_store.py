@@ -12,9 +12,10 @@ _SEMVER = re.compile(r"(0|[1-9]\d*)(\.(0|[1-9]\d*)){2}")
 
 
 class Refusal(Exception):
-    def __init__(self, code: int, message: str) -> None:
+    def __init__(self, code: int, message: str, subject: str = "") -> None:
         super().__init__(message)
         self.status = {"kind": "Status", "status": "Failure", "code": code, "message": message}
+        self.status["details"] = {"name": subject}
         self.code = code
 
 
@@ -30,7 +31,8 @@ class Store:
     def get(self, path: str) -> Json:
         with self._changed:
             if path not in self._objects:
-                raise Refusal(404, f"{path.rpartition('/')[2]!r} not found")
+                name = path.rpartition("/")[2]
+                raise Refusal(404, f"{name!r} not found", name)
             return self._objects[path]
 
     def select(self, collection: str, selector: str = "") -> tuple[list[Json], int]:

@@ -2,13 +2,19 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import grpc
 
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.kubelet import sockets
-from gpu_dra.kubelet.wire import dra_pb2, dra_pb2_grpc, registration_pb2, registration_pb2_grpc
+from gpu_dra.kubelet.wire import (
+    dra_pb2,
+    dra_pb2_grpc,
+    health_pb2,
+    registration_pb2,
+    registration_pb2_grpc,
+)
 
 CALL_SECONDS = 45.0
 
@@ -58,6 +64,14 @@ class Kubelet:
     ) -> Mapping[str, dra_pb2.NodeUnprepareResourceResponse]:
         request = dra_pb2.NodeUnprepareResourcesRequest(claims=map(on_wire, claims))
         return dict(self.stub.NodeUnprepareResources(request, timeout=seconds).claims)
+
+    def watch_health(self, version: str = "v1alpha1") -> Any:
+        """An iterator over the plugin's reports, which also has `cancel()`."""
+        return self.channel.unary_stream(
+            f"/{version}.DRAResourceHealth/NodeWatchResources",
+            health_pb2.NodeWatchResourcesRequest.SerializeToString,
+            health_pb2.NodeWatchResourcesResponse.FromString,
+        )(health_pb2.NodeWatchResourcesRequest(), timeout=CALL_SECONDS)
 
 
 def on_wire(claim: ClaimRef) -> dra_pb2.Claim:

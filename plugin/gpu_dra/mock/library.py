@@ -1,114 +1,182 @@
-"""What pynvml holds in place of `libnvidia-ml`: symbols, sessions and injected faults."""
+"""What pynvml holds in place of `libnvidia-ml`: symbols, handles and events.
 
+As in the real one, a session knows the GPUs and the driver that were there at its start, and
+keeps each GPU open from its first use.
+"""
+
+import ctypes
+import dataclasses
 import functools
-import re
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 from gpu_dra import nvml
-from gpu_dra.mock import functions
+from gpu_dra.mock import faults, functions, openers
 from gpu_dra.mock.functions import Failure
-from gpu_dra.mock.state import Fault, State, StateFile
+from gpu_dra.mock.state import Gpu, Hardware, StateFile
 
-_POLL_SECONDS = 0.02
+_NO_ATTACH = 2
+_FIRST_HANDLE = 0x1000
+_NO_INSTANCE = 0xFFFFFFFF
+_IDLE_MILLIWATTS = 70_000
+_POLL_SECONDS = 0.125
 
 
-def plain_name(symbol: str) -> str:
-    """The name that faults go by."""
-    return re.sub(r"(_v\d+|(?<=^nvmlInit)WithFlags)$", "", symbol)
+@dataclasses.dataclass
+class _Session:
+    hardware: Hardware
+    opened: openers.Opened
+    users: int = 0
+    event_sets: list[dict[int, int]] = dataclasses.field(default_factory=list)
+    """Each maps a GPU's index to the number of the last XID that it need not deliver."""
 
 
 class Library:
     def __init__(self, file: StateFile) -> None:
         self._file = file
-        self._sessions_guard = threading.Lock()
-        self._sessions = 0
+        self._guard = threading.Lock()
+        self._current: _Session | None = None
+        self._bodies: dict[str, Callable[..., None]] = {
+            "nvmlInitWithFlags": self._init,
+            "nvmlShutdown": self._shutdown,
+            "nvmlSystemGetDriverVersion": self._driver_version,
+            "nvmlSystemGetCudaDriverVersion": self._cuda_version,
+            "nvmlSystemGetCudaDriverVersion_v2": self._cuda_version,
+            "nvmlDeviceGetCount_v2": self._count,
+            "nvmlDeviceGetHandleByIndex_v2": self._handle_by_index,
+            "nvmlDeviceGetHandleByUUID": self._handle_by_uuid,
+            "nvmlDeviceGetTotalEnergyConsumption": self._energy,
+            "nvmlEventSetCreate": self._create_event_set,
+            "nvmlDeviceRegisterEvents": self._register_events,
+            "nvmlEventSetWait_v2": self._wait_for_event,
+            "nvmlEventSetFree": self._free_event_set,
+        }
+        for symbol, body in functions.ON_GPU.items():
+            self._bodies[symbol] = functools.partial(self._on_gpu, body)
 
     def __getattr__(self, symbol: str) -> Callable[..., object]:
         """As with `ctypes.CDLL`, a missing symbol raises AttributeError."""
         if symbol == "nvmlErrorString":
             return lambda code: f"NVML error {code}".encode()
-        if symbol == "nvmlInitWithFlags":
-            body: Callable[..., None] = self._init
-        elif symbol == "nvmlShutdown":
-            body = self._shutdown
-        elif symbol in functions.ON_SYSTEM:
-            body = functools.partial(self._on_system, functions.ON_SYSTEM[symbol])
-        elif symbol in functions.ON_GPU:
-            body = functools.partial(self._on_gpu, functions.ON_GPU[symbol])
-        elif symbol in functions.LOOKUPS:
-            body = functools.partial(self._look_up, functions.LOOKUPS[symbol])
-        else:
+        if symbol not in self._bodies:
             raise AttributeError(symbol)
-        name = plain_name(symbol)
+        body, name = self._bodies[symbol], faults.plain_name(symbol)
+        is_on_gpu = name.startswith("nvmlDevice") and name != "nvmlDeviceGetCount"
 
         def call(*arguments: Any) -> int:
+            values = [getattr(argument, "_obj", argument) for argument in arguments]
             try:
-                if not self._sessions and name != "nvmlInit":
-                    raise Failure("UNINITIALIZED")
-                body(name, self._file.read(), *(getattr(a, "_obj", a) for a in arguments))
+                if is_on_gpu:
+                    body(name, *values)
+                else:
+                    faults.suffer(self._file, self._file.read(), name, None)
+                    body(*values)
             except Failure as failure:
                 return nvml.ERROR_CODES[str(failure)]
             return 0
 
         return call
 
-    def _init(self, name: str, state: State, flags: object) -> None:
-        self._suffer_faults(name, state, None)
-        with self._sessions_guard:
-            self._sessions += 1
+    @property
+    def _session(self) -> _Session:
+        if (session := self._current) is None:
+            raise Failure("UNINITIALIZED")
+        return session
 
-    def _shutdown(self, name: str, state: State) -> None:
-        self._suffer_faults(name, state, None)
-        with self._sessions_guard:
-            self._sessions -= 1
+    def _init(self, flags: int) -> None:
+        with self._guard:
+            if self._current is None:
+                opened = openers.Opened(self._file.path.parent)
+                self._current = _Session(self._file.read().hardware, opened)
+            self._current.users += 1
+            for gpu in () if flags & _NO_ATTACH else self._current.hardware.gpus:
+                self._current.opened.add(gpu.uuid)
 
-    def _on_system(self, body: Callable[..., None], name: str, state: State, *rest: Any) -> None:
-        self._suffer_faults(name, state, None)
-        body(state.hardware, *rest)
+    def _shutdown(self) -> None:
+        with self._guard:
+            self._session.users -= 1
+            if not self._session.users:
+                self._session.opened.close()
+                self._current = None
 
-    def _on_gpu(
-        self, body: Callable[..., None], name: str, state: State, handle: Any, *rest: Any
-    ) -> None:
-        index = functions.index_of_handle(state.hardware, handle)
-        self._reach(name, state, index)
-        body(state.hardware.gpus[index], *rest)
+    def _driver_version(self, buffer: Any, size: Any) -> None:
+        functions.fill_string(buffer, size, self._session.hardware.driver_version)
 
-    def _look_up(
-        self, find: Callable[..., int], name: str, state: State, key: Any, handle: Any
-    ) -> None:
-        index = find(state.hardware, key)
-        self._reach(name, state, index)
-        functions.fill_handle(handle, index)
+    def _cuda_version(self, version: Any) -> None:
+        version.value = self._session.hardware.cuda_version
 
-    def _reach(self, name: str, state: State, index: int) -> None:
-        gpu = state.hardware.gpus[index]
-        self._suffer_faults(name, state, gpu.uuid)
-        if gpu.lost:
-            raise Failure("GPU_IS_LOST")
+    def _count(self, count: Any) -> None:
+        count.value = len(self._session.hardware.gpus)  # Lost ones too.
 
-    def _suffer_faults(self, name: str, state: State, gpu_uuid: str | None) -> None:
-        for fault in state.faults:
-            if fault.function == name and fault.gpu in (None, gpu_uuid) and self._use_up(fault):
-                end = time.monotonic() + fault.delay
-                while (left := end - time.monotonic()) > 0 and self._is_set(fault):
-                    time.sleep(min(left, _POLL_SECONDS))
-                if fault.error:
-                    raise Failure(fault.error)
+    def _handle_by_index(self, name: str, index: Any, handle: Any) -> None:
+        self._session.opened.add(self._reach(name, index.value).uuid)
+        _pointer(handle).value = _FIRST_HANDLE + index.value
 
-    def _use_up(self, fault: Fault) -> bool:
-        if fault.times is None:
-            return True
-        if fault.times > 0:
-            with self._file.edit() as state:
-                for current in state.faults:
-                    if current.id == fault.id and current.times:
-                        current.times -= 1
-                        return True
-        return False
+    def _handle_by_uuid(self, name: str, uuid: Any, handle: Any) -> None:
+        for index, gpu in enumerate(self._session.hardware.gpus):
+            if gpu.uuid.encode() == uuid.value:
+                return self._handle_by_index(name, ctypes.c_uint(index), handle)
+        raise Failure("NOT_FOUND")
 
-    def _is_set(self, fault: Fault) -> bool:
-        """Clearing the faults also ends a delay that has begun."""
-        return any(current.id == fault.id for current in self._file.read().faults)
+    def _on_gpu(self, body: Callable[..., None], name: str, handle: Any, *rest: Any) -> None:
+        body(self._reach(name, _number(handle)), *rest)
+
+    def _energy(self, name: str, handle: Any, millijoules: Any) -> None:
+        since = self._file.read().reset_at[self._reach(name, _number(handle)).uuid]
+        millijoules.value = max(0, int((time.time() - since) * _IDLE_MILLIWATTS))
+
+    def _reach(self, name: str, index: int) -> Gpu:
+        """The GPU as it is now."""
+        gpus = self._session.hardware.gpus
+        if not 0 <= index < len(gpus):
+            raise Failure("INVALID_ARGUMENT")
+        state = faults.suffer(self._file, self._file.read(), name, gpus[index].uuid)
+        for gpu in state.hardware.gpus:
+            if gpu.uuid == gpus[index].uuid and not gpu.lost:
+                return gpu
+        raise Failure("GPU_IS_LOST")
+
+    def _create_event_set(self, event_set: Any) -> None:
+        with self._guard:
+            _pointer(event_set).value = _FIRST_HANDLE + len(self._session.event_sets)
+            self._session.event_sets.append({})
+
+    def _register_events(self, name: str, handle: Any, kinds: Any, event_set: Any) -> None:
+        self._reach(name, _number(handle))
+        if kinds.value & ~functions.SUPPORTED_EVENTS:
+            raise Failure("NOT_SUPPORTED")
+        if kinds.value & functions.XID_EVENT:
+            heard = self._session.event_sets[_number(event_set)]
+            heard.setdefault(_number(handle), self._file.read().xid_count)
+
+    def _wait_for_event(self, event_set: Any, data: Any, milliseconds: Any) -> None:
+        session, end = self._session, time.monotonic() + milliseconds.value / 1000
+        heard = session.event_sets[_number(event_set)]
+        while True:
+            state = self._file.read()
+            indices = {session.hardware.gpus[index].uuid: index for index in list(heard)}
+            for xid in state.xids:
+                if xid.gpu in indices and xid.number > heard[index := indices[xid.gpu]]:
+                    heard[index] = xid.number
+                    data.device = ctypes.cast(_FIRST_HANDLE + index, type(data.device))
+                    data.eventType, data.eventData = functions.XID_EVENT, xid.code
+                    data.gpuInstanceId = data.computeInstanceId = _NO_INSTANCE
+                    return
+            if indices.keys() - {gpu.uuid for gpu in state.hardware.gpus if not gpu.lost}:
+                raise Failure("GPU_IS_LOST")
+            if (left := end - time.monotonic()) <= 0:
+                raise Failure("TIMEOUT")
+            time.sleep(min(left, _POLL_SECONDS))
+
+    def _free_event_set(self, event_set: Any) -> None:
+        self._session.event_sets[_number(event_set)].clear()
+
+
+def _pointer(handle: Any) -> ctypes.c_void_p:
+    return ctypes.c_void_p.from_buffer(handle)
+
+
+def _number(handle: Any) -> int:
+    return (_pointer(handle).value or 0) - _FIRST_HANDLE

@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import time
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -11,12 +13,13 @@ import msgspec
 
 from gpu_dra import nvml
 from gpu_dra.errors import PluginError
-from gpu_dra.mock import library, tree
+from gpu_dra.mock import faults, library, openers, tree, xid_effects
 from gpu_dra.mock.models import MODELS
-from gpu_dra.mock.state import Fault, Gpu, Hardware, State, StateFile
+from gpu_dra.mock.state import Fault, Gpu, Hardware, State, StateFile, Xid
 
 # Minors 254 and 255 belong to the control nodes.
 MAX_GPUS = 254
+_XIDS_KEPT = 256
 _BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
 
 
@@ -49,7 +52,7 @@ class MockNode:
         models = [model for model, count in counts for _ in range(count)]
         hardware = Hardware("580.105.08", 13000, [_gpu(models, i) for i in range(len(models))])
         tree.write(path, hardware)
-        StateFile(path).write(State(hardware))
+        StateFile(path).write(State(hardware, reset_at=_just_reset(hardware.gpus)))
         return cls(path)
 
     @property
@@ -77,9 +80,84 @@ class MockNode:
         with self._file.edit() as state:
             state.hardware.gpu(gpu_uuid).lost = True
 
-    def reset(self, gpu_uuid: str) -> None:
+    def xid(self, gpu_uuid: str, code: int) -> None:
+        """Raise an XID, with the recovery action and ECC count that a driver would leave."""
         with self._file.edit() as state:
-            state.hardware.gpu(gpu_uuid).lost = False
+            xid_effects.apply(state.hardware.gpu(gpu_uuid), code)
+            state.xid_count += 1
+            state.xids = [*state.xids[-_XIDS_KEPT:], Xid(state.xid_count, gpu_uuid, code)]
+
+    def is_open(self, gpu_uuid: str) -> bool:
+        """Whether some process's NVML session has the GPU open, so that a real reset would fail."""
+        return openers.is_open(self.folder, self._file.read().hardware.gpu(gpu_uuid).uuid)
+
+    def reset(self, gpu_uuid: str, *, strict: bool = False) -> None:
+        with self._file.edit() as state:
+            gpu = state.hardware.gpu(gpu_uuid)
+            if strict and (gpu.processes or self.is_open(gpu_uuid)):
+                raise PluginError(f"{gpu_uuid} is in use by another client")
+            gpu.lost = gpu.remap_failed = False
+            gpu.recovery_action = gpu.uncorrected_ecc = gpu.processes = 0
+            state.xids = [xid for xid in state.xids if xid.gpu != gpu_uuid]
+            state.reset_at |= _just_reset([gpu])
+
+    def set(
+        self,
+        gpu_uuid: str,
+        *,
+        recovery_action: int | None = None,
+        uncorrected_ecc: int | None = None,
+        remap_failed: bool | None = None,
+        processes: int | None = None,
+    ) -> None:
+        """Change what a GPU reports, with no XID."""
+        values = {
+            "recovery_action": recovery_action,
+            "uncorrected_ecc": uncorrected_ecc,
+            "remap_failed": remap_failed,
+            "processes": processes,
+        }
+        with self._file.edit() as state:
+            for name, value in values.items():
+                if value is not None:
+                    setattr(state.hardware.gpu(gpu_uuid), name, value)
+
+    def plug(self, model: str) -> str:
+        """Add a GPU with the lowest free minor and slot, and give its UUID."""
+        with self._file.edit() as state:
+            gpus = state.hardware.gpus
+            if model not in MODELS or len(gpus) == MAX_GPUS:
+                raise PluginError(
+                    f"cannot add {model!r}; use {', '.join(MODELS)} on a node with room"
+                )
+            minor = min({*range(MAX_GPUS)} - {gpu.minor for gpu in gpus})
+            address = min({*map(_address, range(MAX_GPUS))} - {gpu.pci_address for gpu in gpus})
+            new = Gpu(model, f"GPU-{uuid.uuid4()}", minor, address)
+            state.hardware.gpus = sorted([*gpus, new], key=lambda gpu: gpu.pci_address)
+            state.reset_at |= _just_reset([new])
+        # After the state, as a session that starts on seeing the files must find the GPU.
+        tree.plug(self.folder, new)
+        tree.write_nvidia_smi(self.folder, state.hardware)
+        return new.uuid
+
+    def unplug(self, gpu_uuid: str) -> None:
+        with self._file.edit() as state:
+            state.hardware.gpus.remove(gpu := state.hardware.gpu(gpu_uuid))
+        tree.unplug(self.folder, gpu)
+
+    def swap_minors(self, one_uuid: str, other_uuid: str) -> None:
+        with self._file.edit() as state:
+            one, other = state.hardware.gpu(one_uuid), state.hardware.gpu(other_uuid)
+            one.minor, other.minor = other.minor, one.minor
+            tree.write_nvidia_smi(self.folder, state.hardware)
+
+    def install_driver(self, version: str) -> None:
+        """Replace the driver root, as an upgrade does."""
+        if not re.fullmatch(r"[0-9]+(\.[0-9]+){1,2}", version):
+            raise PluginError(f"{version!r} is no driver version, such as 580.105.08")
+        with self._file.edit() as state:
+            state.hardware.driver_version = version
+        tree.write_driver(self.folder, state.hardware)
 
     def set_mig_mode(self, gpu_uuid: str, enabled: bool) -> None:
         with self._file.edit() as state:
@@ -109,7 +187,7 @@ class MockNode:
         with self._file.edit() as state:
             if gpu is not None:
                 state.hardware.gpu(gpu)
-            name = library.plain_name(function)
+            name = faults.plain_name(function)
             state.faults.append(Fault(str(uuid.uuid4()), name, error, delay, gpu, times))
 
     def clear_faults(self) -> None:
@@ -119,15 +197,24 @@ class MockNode:
     def reboot(self) -> None:
         with self._file.edit() as state:
             state.faults.clear()
+            state.xids.clear()
             state.hardware.gpus = [_rebooted(gpu) for gpu in state.hardware.gpus]
+            state.reset_at = _just_reset(state.hardware.gpus)
             tree.write_boot_id(self.folder)
 
 
 def _gpu(models: list[str], index: int) -> Gpu:
     # On a node of several GPUs no minor equals its index, so code that confuses them fails.
     minor = (index + max(1, len(models) // 4)) % len(models)
-    domain, slot = divmod(index, len(_BUSES))
-    return Gpu(models[index], f"GPU-{uuid.uuid4()}", minor, f"{domain:04x}:{_BUSES[slot]:02x}:00.0")
+    return Gpu(models[index], f"GPU-{uuid.uuid4()}", minor, _address(index))
+
+
+def _address(slot: int) -> str:
+    return f"{slot // len(_BUSES):04x}:{_BUSES[slot % len(_BUSES)]:02x}:00.0"
+
+
+def _just_reset(gpus: list[Gpu]) -> dict[str, float]:
+    return {gpu.uuid: time.time() for gpu in gpus}
 
 
 def _rebooted(gpu: Gpu) -> Gpu:

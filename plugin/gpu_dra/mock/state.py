@@ -20,6 +20,10 @@ class Gpu(msgspec.Struct, rename="camel"):
     minor: int
     pci_address: str
     lost: bool = False
+    recovery_action: int = 0
+    uncorrected_ecc: int = 0
+    remap_failed: bool = False
+    processes: int = 0
     mig_mode: Literal["disabled", "enabled"] = "disabled"
     compute_mode: str = "default"
     time_slice: str = "default"
@@ -52,9 +56,21 @@ class Fault(msgspec.Struct):
     times: int | None
 
 
+class Xid(msgspec.Struct):
+    number: int
+    """Counts up, so that each listener knows which it has heard."""
+    gpu: str
+    code: int
+
+
 class State(msgspec.Struct):
     hardware: Hardware
     faults: list[Fault] = []
+    xids: list[Xid] = []
+    """The latest ones."""
+    xid_count: int = 0
+    reset_at: dict[str, float] = {}
+    """By UUID, the time from which a GPU's energy counts."""
 
 
 class StateFile:

@@ -2,10 +2,12 @@
 
 import os
 import shlex
+import shutil
 import uuid
 from pathlib import Path
 
 from gpu_cdi import libraries
+from gpu_dra.mock import openers
 from gpu_dra.mock.state import Gpu, Hardware
 
 DRIVER_ROOT = "driver"
@@ -41,22 +43,23 @@ Block devices:
 
 
 def write(folder: Path, hardware: Hardware) -> None:
-    _write_driver(folder / DRIVER_ROOT, hardware)
+    write_driver(folder, hardware)
     _put(folder / "proc/devices", _PROC_DEVICES)
     write_boot_id(folder)
     # Only root can make device nodes, so these are plain files and the numbers are in the tables.
     for node in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"):
         _put(folder / "dev" / node, "")
-    for index, gpu in enumerate(hardware.gpus):
-        _write_gpu(folder, index, gpu)
+    for gpu in hardware.gpus:
+        plug(folder, gpu)
 
 
 def write_boot_id(folder: Path) -> None:
     _put(folder / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
 
 
-def _write_driver(root: Path, hardware: Hardware) -> None:
-    version = hardware.driver_version
+def write_driver(node_folder: Path, hardware: Hardware) -> None:
+    root, version = node_folder / DRIVER_ROOT, hardware.driver_version
+    shutil.rmtree(root, ignore_errors=True)
     folder = root / libraries.LOADER_FOLDERS[0].lstrip("/")
     for stem, suffixes in _LIBRARIES.items():
         target = f"{stem}.so.{version}"
@@ -67,9 +70,13 @@ def _write_driver(root: Path, hardware: Hardware) -> None:
     _put(root / f"lib/firmware/nvidia/{version}/gsp_ga10x.bin", "mock firmware\n")
     _put(root / "usr/share/glvnd/egl_vendor.d/10_nvidia.json", "{}\n")
     _put(root / "usr/share/vulkan/icd.d/nvidia_icd.json", "{}\n")
-    _put(root / "usr/bin/nvidia-smi", _nvidia_smi(hardware), 0o755)
+    write_nvidia_smi(node_folder, hardware)
     refusal = "#!/bin/sh\necho 'the mock node has no MPS' >&2\nexit 1\n"
     _put(root / "usr/bin/nvidia-cuda-mps-control", refusal, 0o755)
+
+
+def write_nvidia_smi(folder: Path, hardware: Hardware) -> None:
+    _put(folder / DRIVER_ROOT / "usr/bin/nvidia-smi", _nvidia_smi(hardware), 0o755)
 
 
 def _nvidia_smi(hardware: Hardware) -> str:
@@ -88,7 +95,16 @@ def _nvidia_smi(hardware: Hardware) -> str:
     )
 
 
-def _write_gpu(folder: Path, index: int, gpu: Gpu) -> None:
+def unplug(folder: Path, gpu: Gpu) -> None:
+    link = folder / "sys/bus/pci/devices" / gpu.pci_address
+    shutil.rmtree(link.resolve())
+    link.unlink()
+    (folder / "proc/driver/nvidia/gpus" / gpu.pci_address).rmdir()
+    for node in (folder / "dev").glob(f"dri/by-path/pci-{gpu.pci_address}-*"):
+        node.unlink()
+
+
+def plug(folder: Path, gpu: Gpu) -> None:
     domain, bus, _ = gpu.pci_address.split(":")
     upstream = f"{domain}:{int(bus, 16) - 1:02x}"
     device = folder / f"sys/devices/pci{upstream}/{upstream}:01.0/{gpu.pci_address}"
@@ -96,8 +112,13 @@ def _write_gpu(folder: Path, index: int, gpu: Gpu) -> None:
     link = folder / "sys/bus/pci/devices" / gpu.pci_address
     _link(link, os.path.relpath(device, link.parent))
     _put(folder / f"dev/nvidia{gpu.minor}", "")
+    _put(openers.marker(folder, gpu.uuid), "")
+    (folder / "proc/driver/nvidia/gpus" / gpu.pci_address).mkdir(parents=True)
     if gpu.specs.drm:
-        for kind, name, minor in (("card", "card", index + 1), ("render", "renderD", index + 128)):
+        for kind, name, minor in (
+            ("card", "card", gpu.minor + 1),
+            ("render", "renderD", gpu.minor + 128),
+        ):
             _put(device / f"drm/{name}{minor}/dev", f"226:{minor}\n")
             _put(folder / f"dev/dri/{name}{minor}", "")
             _link(folder / f"dev/dri/by-path/pci-{gpu.pci_address}-{kind}", f"../{name}{minor}")

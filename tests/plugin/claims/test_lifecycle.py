@@ -1,11 +1,14 @@
 import json
+import threading
 from pathlib import Path
 
 import pytest
 
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.deadline import Deadline
+from gpu_dra.devices import reading
 from gpu_dra.errors import PluginError
+from gpu_dra.mock import MockNode
 
 
 def test_a_claims_spec_holds_its_own_gpus_by_minor_and_nothing_of_the_driver(rig):
@@ -42,7 +45,7 @@ def test_admin_access_neither_takes_nor_frees_a_gpu(rig):
 
 def test_admin_access_reaches_a_lost_gpu(rig, node, uuids):
     node.lose(uuids["gpu-0"])
-    rig.inventory.scan()
+    rig.restart()
     assert rig.spec_file(rig.prepared("gpu-0", admin_access=True)).exists()
 
 
@@ -59,7 +62,7 @@ def test_a_repeat_that_fails_keeps_the_claim_prepared(rig):
     Path(f"{rig.spec_file(claim)}.tmp").symlink_to("/dev/full")
     with pytest.raises(OSError, match="No space left"):
         rig.prepare(claim)
-    rig.lifecycle.sweep()
+    rig.sweep()
     with pytest.raises(PluginError, match="is held by claim"):
         rig.prepared("gpu-0")
 
@@ -100,7 +103,7 @@ def test_a_reboot_frees_every_gpu_and_a_claim_is_prepared_afresh(rig, node):
 
     successor = rig.prepared("gpu-0")
     rig.prepare(kept)
-    rig.lifecycle.sweep()
+    rig.sweep()
 
     assert [rig.spec_file(c).exists() for c in (gone, kept, successor)] == [False, True, True]
     rig.unprepare(kept)
@@ -108,19 +111,25 @@ def test_a_reboot_frees_every_gpu_and_a_claim_is_prepared_afresh(rig, node):
     assert rig.files() == empty
 
 
-@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b'{"\xff')])
-def test_without_its_record_a_claim_keeps_its_gpu_and_is_still_released(rig, damage):
-    before, claim = rig.files(), rig.prepared("gpu-0")
-    damage(rig.record_file(claim))
-    with pytest.raises(PluginError, match=claim.uid):
-        rig.prepared("gpu-0")
-    rig.unprepare(claim)
-    assert rig.files() == before
-
-
-def test_a_record_of_a_newer_format_is_not_half_undone(rig):
+@pytest.mark.parametrize("repeat", [False, True])
+def test_a_spec_is_removed_from_where_it_was_written(rig, folder, repeat):
     claim = rig.prepared("gpu-0")
-    rig.record_file(claim).write_text('{"version": 99}')
-    with pytest.raises(PluginError, match="only a newer gpu-dra can undo"):
-        rig.unprepare(claim)
+    rig.restart(cdi_root=folder / "elsewhere")
+    if repeat:
+        rig.prepare(claim)
+    rig.unprepare(claim)
+    assert list(folder.rglob(f"*{claim.uid}*")) == []
+
+
+def test_the_gpus_of_one_claim_are_checked_side_by_side(rig, monkeypatch):
+    meeting, probe = threading.Barrier(4), reading.probe
+    monkeypatch.setattr(reading, "probe", lambda gpu: (meeting.wait(10), probe(gpu))[1])
+    assert len(rig.prepare(rig.claim("gpu-0", "gpu-1", "gpu-2", "gpu-3"))) == 4
+
+
+def test_another_machines_claims_are_not_taken_for_an_earlier_boots(rig, folder):
+    claim = rig.prepared("gpu-0")
+    other = MockNode.create(folder / "other", {"t4": 1})
+    with pytest.raises(PluginError, match="another --mock setting"):
+        rig.restart(mock=other.folder)
     assert rig.spec_file(claim).exists()

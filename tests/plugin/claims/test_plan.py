@@ -12,7 +12,7 @@ GPU_CONFIG = {"apiVersion": "resource.nvidia.com/v1beta1", "kind": "GpuConfig"}
 def planned(rig):
     def planned(*results, config=()):
         allocation = Allocation(results, config)
-        return plan.plan(ClaimRef("u1"), allocation, NODE_NAME, rig.inventory.snapshot)
+        return plan.plan(ClaimRef("u1"), allocation, NODE_NAME, "/cdi", rig.snapshot)
 
     return planned
 
@@ -29,14 +29,14 @@ def test_results_of_other_drivers_and_nodes_are_skipped(planned, uuids):
     record = planned(
         result("gpu-0", driver="nic.example.com"), result("gpu-1", pool="other"), result("gpu-2")
     )
-    assert record.held == {uuids["gpu-2"]: "gpu-2"}
+    assert record.held == (uuids["gpu-2"],)
     assert [gpu.name for gpu in record.steps[0].gpus] == ["gpu-2"]
 
 
 def test_a_gpu_that_a_claim_owns_and_watches_is_held_and_in_the_spec_once(planned, uuids):
     record = planned(result("gpu-0"), result("gpu-0", request="watch", admin_access=True))
     assert (len(record.grants), len(record.steps[0].gpus)) == (2, 1)
-    assert record.held == {uuids["gpu-0"]: "gpu-0"}
+    assert record.held == (uuids["gpu-0"],)
 
 
 @pytest.mark.parametrize(
@@ -56,5 +56,6 @@ def test_a_config_that_would_go_unheeded_is_refused_and_others_are_skipped(plann
     sharing = {**GPU_CONFIG, "sharing": {"strategy": "MPS"}}
     harmless = (Config(Opaque("nic", sharing)), Config(Opaque("gpu.nvidia.com", GPU_CONFIG)))
     assert planned(result("gpu-0"), config=harmless).grants
-    with pytest.raises(PluginError, match="config sets sharing"):
-        planned(result("gpu-0"), config=(Config(Opaque("gpu.nvidia.com", sharing)),))
+    for parameters in (sharing, {**GPU_CONFIG, "kind": "VfioDeviceConfig"}, {}, [], None):
+        with pytest.raises(PluginError, match="plain whole GPUs only"):
+            planned(result("gpu-0"), config=(Config(Opaque("gpu.nvidia.com", parameters)),))

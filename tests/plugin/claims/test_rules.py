@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpu_dra.claims.ledger import Ledger
+from gpu_dra.deadline import Deadline
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.errors import PluginError
 
@@ -109,11 +110,11 @@ class TestAFailedPrepareLeavesNothing:
             with pytest.raises(PluginError, match=r"injected; the rollback failed.*not permitted"):
                 rig.prepare(claim)
         rig.restart()
-        rig.lifecycle.sweep()
+        rig.sweep()
         assert_held(rig, "gpu-0")
 
         stuck.clear()
-        rig.lifecycle.sweep()
+        rig.sweep()
         assert rig.files() == before
 
 
@@ -127,9 +128,9 @@ class TestHealthIsCheckedOnEveryPrepare:
     def test_a_repeat_is_refused_and_leaves_the_running_pod_alone(self, rig, node, uuids, restart):
         claim = rig.claim("gpu-0")
         grants, before = rig.prepare(claim), rig.files()
+        node.lose(uuids["gpu-0"])
         if restart:
             rig.restart()
-        node.lose(uuids["gpu-0"])
         with pytest.raises(PluginError, match="is lost"):
             rig.prepare(claim)
         assert rig.files() == before
@@ -151,13 +152,13 @@ class TestSharedStateHasOneGuard:
             return found
 
         monkeypatch.setattr(Ledger, "holders", holders_then_meet)
-        prepares = [rig.preparer()]
-        for _ in range(instances - 1):
-            rig.restart()
-            prepares.append(rig.preparer())
+        plugins = [rig.lifecycle, rig.second_instance()][:instances] * 6
         claims = [rig.claim("gpu-0") for _ in range(6)]
 
-        calls = [threads.submit(prepares[n % instances], c) for n, c in enumerate(claims)]
+        calls = [
+            threads.submit(plugin.prepare, claim, Deadline.after(20))
+            for plugin, claim in zip(plugins, claims, strict=False)
+        ]
 
         [winner] = [c for c, call in zip(claims, calls, strict=True) if not call.exception()]
         refusals = [str(call.exception()) for call in calls if call.exception()]

@@ -20,6 +20,8 @@ from gpu_dra.mock.plugin import wait_for
         (["--feature-gates", "DynamicMig=true"], "no feature gate; the gates are"),
         (["--feature-gates", "MPSSupport"], "write MPSSupport=true or"),
         (["--feature-gates", "DynamicMIG=true"], "this version has no DynamicMIG"),
+        (["--additional-xids-to-ignore", "94,x"], "not an XID's number"),
+        (["--healthcheck-port", "70000"], "range"),
         (["--pod-uid", "../x"], "not a pod's UID"),
         (["--cdi-root", ""], "name a folder"),
         (["--logging-format", "xml"], "'text', 'json'"),

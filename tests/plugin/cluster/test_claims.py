@@ -14,7 +14,7 @@ from tests.rig import result
 
 @pytest.fixture
 def fetch(api):
-    reader = ClaimReader(api)
+    reader = ClaimReader(api, "test-node")
     return lambda claim, seconds=20: reader.fetch(claim, Deadline.after(seconds))
 
 
@@ -77,3 +77,19 @@ def test_slow_requests_do_not_use_up_the_connections(fetch, server):
             assert not any(call.done() for call in slow)
         finally:
             may_answer.set()
+
+
+def test_only_the_api_servers_own_word_makes_a_claim_gone(api, server):
+    def is_gone(claim):
+        return ClaimReader(api, "test-node").is_gone(claim, Deadline.after(0.3))
+
+    there, deleted = server.allocate("a", "gpu-0"), server.allocate("b", "gpu-0")
+    server.delete(deleted)
+    claims = [there, deleted, replace(there, uid="earlier"), server.allocate("deallocated")]
+    assert list(map(is_gone, claims)) == [False, True, True, True]
+
+    for failure in (Refusal(404, "no such API"), Refusal(403, "x"), ConnectionResetError()):
+        refuse(server, failure, times=10_000)
+        for claim in (deleted, replace(deleted, name="")):
+            with pytest.raises(PluginError):
+                is_gone(claim)

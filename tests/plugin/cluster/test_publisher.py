@@ -1,4 +1,5 @@
 import re
+import threading
 
 import pytest
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from gpu_dra.cluster import pool, watch
 from gpu_dra.cluster.publisher import SLICES, Publisher
 from gpu_dra.mock.api_store import Refusal
 from gpu_dra.mock.plugin import wait_for
-from tests.api_contract import TAINTED, ApiContract, devices, publish, shape
+from tests.api_contract import TAINTED, ApiContract, devices, publish, publisher, shape
 
 
 class TestTheStandIn(ApiContract):
@@ -22,9 +23,9 @@ def running(api, server, monkeypatch):
     """The publisher and its watch, settled."""
     monkeypatch.setattr(watch, "WATCH_SECONDS", (1, 1))
     monkeypatch.setattr(watch, "GRACE_SECONDS", 0.5)
-    publisher = Publisher(api, server.node_name, lambda: devices(2))
+    publishing = publisher(api, server.node_name, devices(2))
     background = Background()
-    for loop in (publisher, watch.SliceWatch(api, server.node_name, publisher.wake)):
+    for loop in (publishing, watch.SliceWatch(api, server.node_name, publishing.woken.set)):
         background.repeat("loop", lambda loop=loop: loop.turn(background.stopping), 0.01)
     wait_for(lambda: server.slices() and len(lists(server)) >= 2, "the first slice")
     yield
@@ -122,3 +123,16 @@ def test_long_node_names_give_valid_and_distinct_slice_names(owner):
         pool.slices(nodes[0], [], 1)[0].metadata.name
         != pool.slices(nodes[1], [], 1)[0].metadata.name
     )
+
+
+def test_a_first_slice_waits_for_the_kubelet_to_know_the_plugin(api, server):
+    node = {"metadata": {"name": "live"}, "status": {"nodeInfo": {"kubeletVersion": "v1.34.3"}}}
+    server.store.create("/api/v1/nodes", node)
+    registered = threading.Event()
+    sync = threading.Thread(target=Publisher(api, "live", list, lambda: True, registered).sync)
+    sync.start()
+    sync.join(0.3)
+    assert server.slices() == []
+    registered.set()
+    sync.join()
+    assert server.slices()

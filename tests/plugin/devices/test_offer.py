@@ -3,14 +3,14 @@ import pytest
 
 from gpu_dra.devices import offer
 from gpu_dra.mock import MockNode
-from tests.rig import inventory_of
 
 
-def offered(node):
-    return msgspec.to_builtins(offer.devices(inventory_of(node).snapshot))
+@pytest.fixture
+def offered(new_rig):
+    return lambda node: msgspec.to_builtins(offer.devices(new_rig(node).snapshot))
 
 
-def test_a_device_has_the_go_plugins_name_attributes_and_capacity(tmp_path):
+def test_a_device_has_the_go_plugins_name_attributes_and_capacity(offered, tmp_path):
     node = MockNode.create(tmp_path, {"a100": 8})
     gpu = node.show()["gpus"][4]
     assert gpu["minor"] == 6
@@ -46,14 +46,14 @@ def test_a_device_has_the_go_plugins_name_attributes_and_capacity(tmp_path):
         ("t4", ["Tesla T4", "Turing", "7.5.0", "HMM", "15Gi"]),
     ],
 )
-def test_each_model_is_published_with_its_figures(tmp_path, model, expected):
+def test_each_model_is_published_with_its_figures(offered, tmp_path, model, expected):
     [device] = offered(MockNode.create(tmp_path, {model: 1}))
     names = ("productName", "architecture", "cudaComputeCapability", "addressingMode")
     values = [*(device["attributes"][name] for name in names), device["capacity"]["memory"]]
     assert [value for entry in values for value in entry.values()] == expected
 
 
-def test_what_is_unknown_is_left_out(tmp_path):
+def test_what_is_unknown_is_left_out(offered, tmp_path):
     node = MockNode.create(tmp_path, {"h100": 1})
     node.fault("nvmlDeviceGetAddressingMode", error="FUNCTION_NOT_FOUND")
     node.fault("nvmlDeviceGetMemoryInfo", error="NOT_SUPPORTED")

@@ -19,13 +19,10 @@ def field(number, payload):
 def test_the_wire_names_and_numbers_are_the_kubelets(plugin, kubelet):
     with dial(plugin.sockets.registration) as channel:
         info = channel.unary_unary("/pluginregistration.Registration/GetInfo")(b"")
-    assert info == b"".join(
-        field(number, text.encode())
-        for number, text in enumerate(
-            ["DRAPlugin", "gpu.nvidia.com", str(plugin.state_folder / "dra.sock"), "v1.DRAPlugin"],
-            1,
-        )
-    )
+    head = ["DRAPlugin", "gpu.nvidia.com", str(plugin.state_folder / "dra.sock")]
+    versions = ["v1.DRAPlugin", "v1.DRAResourceHealth", "v1alpha1.DRAResourceHealth"]
+    fields = [*enumerate(head, 1), *((4, version) for version in versions)]
+    assert info == b"".join(field(number, text.encode()) for number, text in fields)
     method = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin/NodeUnprepareResources"
     answer = kubelet.channel.unary_unary(method)(field(1, field(2, b"unknown")))
     assert answer == field(1, field(1, b"unknown") + field(2, b""))

@@ -112,3 +112,33 @@ def test_a_wrong_command_says_what_to_do_and_changes_nothing(
     assert complaint in mock(*words, status=status)
     assert (node.folder / "state.json").read_text() == before
     assert not (folder / "new").exists()
+
+
+@pytest.mark.parametrize(("code", "action"), [(13, 0), (94, 0), (119, 1), (48, 4), (200, 0)])
+def test_an_xid_reaches_only_earlier_listeners_and_sets_its_recovery_action(
+    node, handles, code, action
+):
+    def listen():
+        events = pynvml.nvmlEventSetCreate()
+        pynvml.nvmlDeviceRegisterEvents(handles[1], pynvml.nvmlEventTypeXidCriticalError, events)
+        return events
+
+    uuid, early = pynvml.nvmlDeviceGetUUID(handles[1]), listen()
+    mock("xid", node.folder, uuid, code)
+    event = pynvml.nvmlEventSetWait_v2(early, 0)
+    assert (pynvml.nvmlDeviceGetUUID(event.device), event.eventData) == (uuid, code)
+    for events in (early, listen()):
+        with pytest.raises(pynvml.NVMLError_Timeout):
+            pynvml.nvmlEventSetWait_v2(events, 0)
+    assert pynvml.nvmlDeviceGetFieldValues(handles[1], [230])[0].value.uiVal == action
+
+
+def test_a_gpu_is_open_from_its_first_use_to_the_end_of_the_session(node):
+    first, second = (gpu["uuid"] for gpu in node.show()["gpus"][:2])
+    with node.as_nvml():
+        pynvml.nvmlInitWithFlags(pynvml.NVML_INIT_FLAG_NO_ATTACH)
+        pynvml.nvmlDeviceGetHandleByIndex(0)
+        assert "in use" in mock("reset", node.folder, first, "--strict", status=1)
+        mock("reset", node.folder, second, "--strict")
+        pynvml.nvmlShutdown()
+        mock("reset", node.folder, first, "--strict")

@@ -1,6 +1,5 @@
-"""The flags of `gpu-dra run`. Their names are the Go plugin's."""
+"""The flags that make up `Settings`. Their names are the Go plugin's."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Callable
@@ -10,26 +9,9 @@ from typing import Any
 import click
 
 from gpu_dra.cli import gates
+from gpu_dra.cli.settings import Settings
 from gpu_dra.devices import exclusion
 from gpu_dra.errors import PluginError
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    node_name: str
-    kubeconfig: Path | None
-    cdi_root: Path
-    nvidia_driver_root: Path
-    container_driver_root: Path | None
-    host_root: Path
-    nvidia_cdi_hook_path: Path | None
-    kubelet_registrar_directory_path: Path
-    kubelet_plugins_directory_path: Path
-    pod_uid: str | None
-    exclude_gpus: frozenset[str]
-    mock: Path | None
-    logging_format: str
-    verbosity: int
 
 
 def _parsed(parse: Callable[[str], object]) -> Callable[..., object]:
@@ -67,6 +49,11 @@ def _level(text: str) -> int:
     return int(_matching(r"[0-9]{1,9}", "a whole number")(text.removeprefix("=")))
 
 
+def _xids(text: str) -> frozenset[int]:
+    number = _matching(r"[0-9]{1,9}", "an XID's number, such as 94")
+    return frozenset(int(number(entry)) for entry in text.replace(",", " ").split())
+
+
 def _flag(
     name: str, parse: Callable[[str], object], text: str, *other_variables: str, **settings: Any
 ) -> click.Option:
@@ -77,7 +64,7 @@ def _flag(
     )
 
 
-_FLAGS: list[click.Parameter] = [
+ALL: list[click.Parameter] = [
     _flag(
         "--node-name",
         _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a node's name: see kubectl get nodes"),
@@ -86,13 +73,15 @@ _FLAGS: list[click.Parameter] = [
         required=True,
     ),
     _flag("--kubeconfig", _path, "Without it, the pod's service account is used."),
-    _flag("--cdi-root", _folder, "Where the runtime reads CDI specs.", default="/var/run/cdi"),
+    _flag(
+        "--cdi-root", _folder, "Where the runtime reads CDI specs.", default=str(Settings.cdi_root)
+    ),
     _flag(
         "--nvidia-driver-root",
         _folder,
         "The root of the driver's files on the host.",
         "HOST_DRIVER_ROOT",
-        default="/",
+        default=str(Settings.nvidia_driver_root),
     ),
     _flag(
         "--container-driver-root",
@@ -101,7 +90,10 @@ _FLAGS: list[click.Parameter] = [
         envvar="DRIVER_ROOT_CTR_PATH",
     ),
     _flag(
-        "--host-root", _folder, "Where the plugin sees the host's proc, sys and dev.", default="/"
+        "--host-root",
+        _folder,
+        "Where the plugin sees the host's proc, sys and dev.",
+        default=str(Settings.host_root),
     ),
     _flag(
         "--nvidia-cdi-hook-path",
@@ -112,13 +104,13 @@ _FLAGS: list[click.Parameter] = [
         "--kubelet-registrar-directory-path",
         _folder,
         "Where the kubelet looks for plugins.",
-        default="/var/lib/kubelet/plugins_registry",
+        default=str(Settings.kubelet_registrar_directory_path),
     ),
     _flag(
         "--kubelet-plugins-directory-path",
         _folder,
         "The plugin keeps its socket and its records below this.",
-        default="/var/lib/kubelet/plugins",
+        default=str(Settings.kubelet_plugins_directory_path),
     ),
     _flag(
         "--pod-uid",
@@ -132,6 +124,29 @@ _FLAGS: list[click.Parameter] = [
         "UUIDs or PCI addresses of GPUs not to offer, with commas between.",
         metavar="LIST",
         default="",
+    ),
+    _flag(
+        "--additional-xids-to-ignore",
+        _xids,
+        "XIDs that shall not block a GPU, with commas between.",
+        metavar="LIST",
+        default="",
+    ),
+    click.Option(
+        ["--evict-on-fault"],
+        is_flag=True,
+        envvar="EVICT_ON_FAULT",
+        help="Taint a faulty GPU with NoExecute, which evicts its pods.",
+        show_envvar=True,
+    ),
+    click.Option(
+        ["--healthcheck-port"],
+        type=click.IntRange(-1, 65535),
+        default=Settings.healthcheck_port,
+        envvar="HEALTHCHECK_PORT",
+        help="For gRPC probes. -1 is off, and 0 is any free port.",
+        show_default=True,
+        show_envvar=True,
     ),
     _flag(
         "--feature-gates",
@@ -166,9 +181,5 @@ _FLAGS: list[click.Parameter] = [
 ]
 
 
-@click.command(params=_FLAGS)
-def run(**flags: Any) -> None:
-    """Run the plugin until SIGTERM."""
-    from gpu_dra.cli import daemon
-
-    daemon.run(Settings(**flags))
+def named(*names: str) -> list[click.Parameter]:
+    return [flag for flag in ALL if flag.name in names]

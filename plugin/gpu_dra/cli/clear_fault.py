@@ -1,0 +1,58 @@
+"""`gpu-dra clear-fault`. It changes the stored health, which a running plugin picks up."""
+
+import click
+
+from gpu_dra.boot import Boot
+from gpu_dra.cli.settings import Settings
+from gpu_dra.devices import pci
+from gpu_dra.devices.gpu import Gpu
+from gpu_dra.devices.health import Health
+from gpu_dra.devices.health_store import HealthStore
+from gpu_dra.errors import PluginError
+from gpu_dra.events import Events
+from gpu_dra.locks import Locks
+
+
+def run(settings: Settings, device: str) -> None:
+    folder = settings.plugin_folder
+    boot = Boot.current(folder, settings.machine.roots.host)
+    if not boot.folder.is_dir():
+        boot = _only_mock_boot(boot)
+    store = HealthStore(boot.folder, Locks(folder), Events())
+    gpu = _find(store.known_gpus(), device)
+    if (before := store.read(gpu.uuid).health.fault) is None:
+        click.echo(f"{gpu.name} has no fault.")
+        return
+    store.update(gpu, Health.cleared_by_hand)
+    if not store.is_saved(gpu.uuid):
+        raise PluginError(f"cannot write below {boot.folder}; run this as the plugin's user")
+    after = store.read(gpu.uuid).health
+    if after.fault:
+        raise PluginError(
+            f"{gpu.name} stays unhealthy: {after.fault.message}; reset it, or reboot the node"
+        )
+    click.echo(f"Cleared the fault of {gpu.name}: {before.message}.")
+    if after.symptoms:
+        click.echo(
+            f"This overrules the GPU, which still says: {'; '.join(after.symptoms.values())}."
+        )
+
+
+def _only_mock_boot(boot: Boot) -> Boot:
+    """A mock node has its own boot id, and its faults can be cleared without naming it."""
+    folders = boot.earlier()
+    if len(folders) == 1 and Boot(folders[0]).machines() - {"host"}:
+        return Boot(folders[0])
+    raise PluginError(
+        f"no plugin has run on {boot.folder.parent.parent} since this boot; "
+        "pass the plugin's --kubelet-plugins-directory-path"
+    )
+
+
+def _find(gpus: list[Gpu], device: str) -> Gpu:
+    for gpu in gpus:
+        is_named = device.strip().lower() in (gpu.name, gpu.uuid.lower())
+        if is_named or pci.parse_address(device.strip()) == gpu.pci_address:
+            return gpu
+    names = ", ".join(sorted(gpu.name for gpu in gpus)) or "none"
+    raise PluginError(f"{device!r} is no name, UUID or PCI address of this node's GPUs ({names})")

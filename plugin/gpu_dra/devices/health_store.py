@@ -1,0 +1,138 @@
+"""What is known of this boot's GPUs, in files below `<boot id>/health/`.
+
+    <GPU UUID>.json   its health, unless it is simply well
+    known.json        the GPUs last seen, so that one that is lost keeps its name over a restart
+
+They are shared with a second plugin, and with `clear-fault`.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from gpu_cdi import atomic
+from gpu_dra import errors, log
+from gpu_dra.deadline import Deadline
+from gpu_dra.devices import xids
+from gpu_dra.devices.gpu import Gpu
+from gpu_dra.devices.health import WELL, Health
+from gpu_dra.events import Events
+from gpu_dra.locks import Locks
+
+FORMAT_VERSION = 1
+_LOCK_SECONDS = 1.0
+_KNOWN = "known"
+
+
+class Entry(msgspec.Struct, frozen=True):
+    version: int
+    health: Health
+    changed_at: float = 0
+    """On the monotonic clock, which all processes of one boot share."""
+
+
+_WELL = Entry(FORMAT_VERSION, WELL)
+# A file means that something was wrong, so one that cannot be read does not mean well.
+_DAMAGED = Entry(FORMAT_VERSION, Health(xid=xids.UNKNOWN_XID))
+
+
+class HealthStore:
+    def __init__(self, boot_folder: Path, locks: Locks, events: Events) -> None:
+        self._folder = boot_folder / "health"
+        self._locks = locks
+        self._events = events
+        # A full disk must not hide a fault. Each entry is replaced whole.
+        self._unsaved: dict[str, Entry] = {}
+
+    def read(self, uuid: str) -> Entry:
+        if unsaved := self._unsaved.get(uuid):
+            return unsaved
+        try:
+            return msgspec.json.decode(atomic.read(self._file(uuid)), type=Entry)
+        except (FileNotFoundError, NotADirectoryError):
+            return _WELL
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+            return _DAMAGED
+
+    def known_gpus(self) -> list[Gpu]:
+        try:
+            return msgspec.json.decode(atomic.read(self._file(_KNOWN)), type=list[Gpu])
+        except (OSError, msgspec.DecodeError, UnicodeDecodeError):
+            return []  # The next scan writes it again.
+
+    def remember(self, gpus: list[Gpu]) -> None:
+        try:
+            with self._lock(_KNOWN):
+                atomic.write(self._file(_KNOWN), msgspec.json.encode(gpus))
+        except errors.EXPECTED as error:
+            log.error("cannot save the list of GPUs", error=errors.explain(error))
+
+    def update(
+        self, gpu: Gpu, change: Callable[[Health], Health], as_of: float | None = None
+    ) -> None:
+        """`as_of` is when a reading began. One from before the last change is out of date."""
+
+        def changed(before: Entry) -> Entry:
+            if as_of is not None and as_of < before.changed_at:
+                return before
+            return _next(before, change(before.health))
+
+        before = self.read(gpu.uuid)
+        if changed(before) == before and gpu.uuid not in self._unsaved:
+            return
+        try:
+            with self._lock(gpu.uuid):
+                after = changed(before := self.read(gpu.uuid))
+                self._save(gpu.uuid, after)
+                self._unsaved.pop(gpu.uuid, None)
+        except errors.EXPECTED as error:
+            if gpu.uuid not in self._unsaved:
+                log.error("cannot save a GPU's health", uuid=gpu.uuid, error=errors.explain(error))
+            after = self._unsaved[gpu.uuid] = changed(before)
+        self._announce(gpu, before.health, after.health)
+
+    def is_saved(self, uuid: str) -> bool:
+        return uuid not in self._unsaved
+
+    def remove_temporary_files(self) -> None:
+        for file in self._folder.glob(f"*.json{atomic.TEMPORARY_SUFFIX}"):
+            with self._lock(file.name.partition(".")[0]):
+                file.unlink(missing_ok=True)
+
+    def _save(self, uuid: str, entry: Entry) -> None:
+        if entry.health == WELL:
+            atomic.remove(self._file(uuid))
+        else:
+            atomic.write(self._file(uuid), msgspec.json.encode(entry))
+
+    def _announce(self, gpu: Gpu, before: Health, after: Health) -> None:
+        """Only the process that makes a change announces it, so two plugins tell it once."""
+        if before.fault == after.fault:
+            return
+        device = f"device {gpu.name} ({gpu.uuid})"
+        if after.fault:
+            self._events.warning("GPUUnhealthy", f"{device} is unhealthy: {after.fault.message}")
+        else:
+            self._events.normal("GPURecovered", f"{device} is healthy again")
+
+    def _lock(self, uuid: str) -> contextlib.AbstractContextManager[None]:
+        return self._locks.hold([f"the health of {uuid}"], Deadline.after(_LOCK_SECONDS))
+
+    def _file(self, uuid: str) -> str:
+        return f"{self._folder}/{uuid}.json"
+
+
+def _next(before: Entry, health: Health) -> Entry:
+    if health.fault is None:
+        health = replace(health, since=None)
+    elif health.since is None:
+        health = replace(health, since=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()))
+    if health == WELL:
+        return _WELL
+    if health == before.health:
+        return before
+    return Entry(FORMAT_VERSION, health, time.monotonic())

@@ -1,0 +1,182 @@
+"""Turns scans and NVML's events into each GPU's health, and into the inventory's snapshots."""
+
+import contextlib
+import dataclasses
+import threading
+import time
+
+from gpu_dra import errors, log, nvml
+from gpu_dra.deadline import Deadline
+from gpu_dra.devices import changes, lane, xids
+from gpu_dra.devices.gpu import Gpu, Withheld
+from gpu_dra.devices.health_store import HealthStore
+from gpu_dra.devices.inventory import Inventory
+from gpu_dra.devices.reading import Answered, Failed, Reading
+from gpu_dra.devices.session import Session
+from gpu_dra.devices.snapshot import Snapshot
+from gpu_dra.devices.survey import Surveyor
+from gpu_dra.errors import PluginError
+
+SCAN_SECONDS = 5.0
+_PENDING_SCAN_SECONDS = 0.5
+_AFTER_XID_SECONDS = 0.5
+_EVENT_ERROR_PAUSE_SECONDS = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    excluded: frozenset[str] = frozenset()
+    ignored_xids: frozenset[int] = frozenset()
+
+
+class Monitor:
+    """One thread repeats `scan`, and another `hear_event`."""
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        session: Session,
+        surveyor: Surveyor,
+        store: HealthStore,
+        policy: Policy,
+    ) -> None:
+        self._inventory = inventory
+        self._session = session
+        self._surveyor = surveyor
+        self._store = store
+        self._policy = policy
+        self._snapshot_guard = threading.Lock()
+        # What each index was last seen to be. Only the scan replaces it.
+        self._known: dict[int, Gpu | Withheld] = {
+            gpu.index: gpu
+            for gpu in store.known_gpus()
+            if policy.excluded.isdisjoint((gpu.uuid, gpu.pci_address))
+        }
+        self._events_work = True
+        self._last_xid: dict[str, int] = {}
+
+    def scan(self) -> None:
+        interval = _PENDING_SCAN_SECONDS if self._inventory.snapshot.is_pending else SCAN_SECONDS
+        with self._inventory.scanning(interval) as is_awaited:
+            try:
+                spared = self._to_spare()
+                scanned = self._survey(spared, thorough=is_awaited)
+                if spared - self._to_spare():
+                    # A GPU that has recovered is watched again before it is offered again.
+                    scanned = self._survey(spared := self._to_spare(), thorough=False)
+                if self._to_spare() != spared:
+                    self._inventory.want_scan()
+            except errors.EXPECTED as error:
+                advice = "install the NVIDIA driver, or set NVIDIA_DRIVER_ROOT to where it is"
+                scanned = Snapshot(problem=f"NVML does not work: {error}; {advice}")
+            self._publish(scanned)
+
+    def hear_event(self) -> None:
+        try:
+            event = self._session.next_event()
+        except PluginError:
+            # NVML does not say which GPU is lost, and keeps failing until the scan has spared it.
+            if self._events_work:
+                self._inventory.want_scan()
+            self._events_work = False
+            time.sleep(_EVENT_ERROR_PAUSE_SECONDS)
+            return
+        self._events_work = True
+        if event:
+            self._take_event(event)
+
+    def _survey(self, spared: frozenset[int], *, thorough: bool) -> Snapshot:
+        versions, count = Deadline.after(lane.HANG_SECONDS).retry(
+            lambda: self._session.ensure(spared, self._take_event)
+        )
+        readings = self._surveyor.survey(count, spared, thorough=thorough)
+        if self._policy.ignored_xids and any(map(self._shows_new_fault, readings)):
+            time.sleep(_AFTER_XID_SECONDS)  # An ignored XID that excuses it may be on its way.
+        self._take_readings(readings)
+        return Snapshot(versions, found=tuple(self._known.values()))
+
+    def _shows_new_fault(self, found: Reading | None) -> bool:
+        if not isinstance(found, Answered):
+            return False
+        health = self._store.read(found.gpu.uuid).health
+        return not health.fault and bool(health.after_vitals(found.vitals).fault)
+
+    def _take_event(self, event: nvml.Event[Gpu]) -> None:
+        gpu = event.source
+        if gpu is None or (xid := event.xid) is None:
+            self._inventory.want_scan()
+            return
+        if self._last_xid.get(gpu.uuid) != xid:  # An application can raise thousands.
+            self._last_xid[gpu.uuid] = xid
+            log.warning(
+                "a GPU raised an XID", device=gpu.name, uuid=gpu.uuid, xid=xids.describe(xid)
+            )
+        if xids.severity(xid) is xids.Severity.HARMLESS:
+            return
+        self._store.update(gpu, lambda health: health.after_xid(xid, self._policy.ignored_xids))
+        # A reset shows as a change from this reading, so it comes before anyone hears of the fault.
+        with contextlib.suppress(PluginError):
+            deadline = Deadline.after(_AFTER_XID_SECONDS)
+            found = self._surveyor.call(gpu.index, lambda: self._surveyor.read(gpu.index), deadline)
+            if isinstance(found, Answered) or (isinstance(found, Failed) and found.lost):
+                self._judge(gpu, found)
+        self._publish(None)
+        self._inventory.want_scan()
+
+    def _take_readings(self, readings: list[Reading | None]) -> None:
+        answered = {r.gpu.uuid for r in readings if isinstance(r, Answered)}
+        known: dict[int, Gpu | Withheld] = {}
+        for index, found in enumerate(readings):
+            before = self._known.get(index)
+            if before and before.uuid in answered:
+                before = None  # It has moved to another index, or is in this reading.
+            if isinstance(found, Answered):
+                known[index] = found.gpu
+                self._judge(found.gpu, found)
+            elif isinstance(found, Failed) and isinstance(before, Gpu):
+                known[index] = before
+                self._judge(before, found)
+            elif isinstance(found, Failed):
+                known[index] = Withheld(f"NVML index {index}", found.cause)
+            else:
+                known[index] = found or before or _unanswered(index)
+        if known != self._known:
+            self._store.remember([gpu for gpu in known.values() if isinstance(gpu, Gpu)])
+        self._known = known
+
+    def _judge(self, gpu: Gpu, found: Answered | Failed) -> None:
+        if isinstance(found, Answered):
+            self._store.update(found.gpu, lambda h: h.after_vitals(found.vitals), found.began_at)
+        else:
+            self._store.update(gpu, lambda h: h.after_failure(found.cause, lost=found.lost))
+
+    def _to_spare(self) -> frozenset[int]:
+        """The GPUs that an operator may want to reset: faulty ones, and unreadable ones."""
+        return frozenset(
+            index
+            for index, entry in self._known.items()
+            if entry.uuid is None or self._store.read(entry.uuid).health.fault
+        )
+
+    def _publish(self, scanned: Snapshot | None) -> None:
+        """Add the faults to a scan's result, or with None bring those of the last up to date."""
+        with self._snapshot_guard:
+            before = self._inventory.snapshot
+            if scanned is None and not before.found:
+                return
+            scanned = scanned or before
+            faults = {
+                gpu.uuid: fault
+                for gpu in scanned.gpus.values()
+                if (fault := self._store.read(gpu.uuid).health.fault)
+            }
+            gone = {*before.gpus, *before.vanished} - scanned.uuids.keys()
+            vanished = frozenset(gone if scanned.versions else ())
+            after = dataclasses.replace(scanned, faults=faults, vanished=vanished)
+            if after != before:
+                changes.log_between(before, after, self._policy.excluded)
+                self._inventory.replace(after)
+
+
+def _unanswered(index: int) -> Withheld:
+    return Withheld(f"NVML index {index}", "it has not answered yet", pending=True)

@@ -1,0 +1,134 @@
+"""The plugin's NVML session, which it opens anew whenever the old one stands in the way.
+
+A session keeps each GPU that it has touched open, and an open GPU cannot be reset. It also knows
+only the driver and the GPUs that were there at its start.
+"""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+from gpu_cdi import libraries, marks
+from gpu_cdi.roots import Roots
+from gpu_dra import nvml
+from gpu_dra.devices.gpu import Gpu
+from gpu_dra.errors import PassingError, PluginError
+
+_EVENT_SECONDS = 0.5
+# Longer than one wait for an event. A call that has run this long is not worth waiting for.
+_DRAIN_SECONDS = 1.0
+# After this long, a call that hangs has cost more than a restart of the plugin will.
+STUCK_SECONDS = 300.0
+
+
+class Stuck(Exception):
+    """Only the end of the process can free the GPUs."""
+
+
+class Session:
+    """One thread calls `ensure`. `_state` guards the rest, and is never held across NVML."""
+
+    def __init__(self, roots: Roots, load_library: Callable[[str], object]) -> None:
+        self._roots = roots
+        self._load_library = load_library
+        self._state = threading.Condition()
+        self._events: nvml.EventSet[Gpu] | None = None
+        """None while the session is closed."""
+        self._is_closing = False
+        self._calls: dict[object, float] = {}
+        self._spared = frozenset[int]()
+        self._untouched = frozenset[int]()
+        """The indices that were spared all through this session, and so are not open."""
+        self._opened_for: object = None
+        self._facts: tuple[nvml.Versions, int]
+        self._library: tuple[str, marks.Mark] = ("", None)
+
+    def ensure(
+        self, spared: frozenset[int], on_event: Callable[[nvml.Event[Gpu]], None]
+    ) -> tuple[nvml.Versions, int]:
+        """Have a current session that spares these indices. Gives its driver and GPU count."""
+        with self._state:
+            self._spared = spared
+        self._untouched &= spared
+        is_stale = spared != self._untouched or self._opened_for != self._world()
+        if self._events is None or (is_stale and self.close(on_event)):
+            self._open()
+        return self._facts
+
+    def driver_changed(self) -> bool:
+        path, mark = self._library
+        return marks.of(path) != mark
+
+    @contextlib.contextmanager
+    def use(self, index: int | None = None) -> Iterator[nvml.EventSet[Gpu]]:
+        """Keeps the session open for the calls in the block."""
+        call = object()
+        with self._state:
+            if self._events is None or index in self._spared:
+                raise PassingError("NVML is being opened anew")
+            events, self._calls[call] = self._events, time.monotonic()
+        try:
+            yield events
+        finally:
+            with self._state:
+                del self._calls[call]
+                if self._is_closing:
+                    self._state.notify_all()
+
+    def next_event(self) -> nvml.Event[Gpu] | None:
+        with self._state:
+            if not self._state.wait_for(self._is_steady, _EVENT_SECONDS):
+                return None
+        with self.use() as events:
+            return events.wait(_EVENT_SECONDS)
+
+    def close(self, on_event: Callable[[nvml.Event[Gpu]], None]) -> bool:
+        """False while a call is in progress, under which NVML must not be shut down."""
+        with self._state:
+            longest = time.monotonic() - min(self._calls.values(), default=time.monotonic())
+            if longest > STUCK_SECONDS:
+                raise Stuck(f"an NVML call has hung for {longest:.0f} s")
+            self._is_closing = True
+            is_idle = longest < _DRAIN_SECONDS and self._state.wait_for(
+                lambda: not self._calls, _DRAIN_SECONDS
+            )
+            events = self._events
+            self._events, self._is_closing = None if is_idle else events, False
+            self._state.notify_all()
+        if is_idle and events:
+            with contextlib.suppress(PluginError):
+                for event in iter(lambda: events.wait(0), None):
+                    on_event(event)
+            for finish in (events.free, nvml.shutdown):
+                with contextlib.suppress(PluginError):
+                    finish()
+        return is_idle
+
+    def _open(self) -> None:
+        self._library = "", None
+        root = self._roots.driver
+        path = str(root.here(libraries.find_nvml(root)))
+        self._library = path, marks.of(path)
+        self._opened_for, self._untouched = self._world(), self._spared
+        nvml.use_library(self._load_library(path))
+        nvml.init(attach=not self._spared)
+        try:
+            self._facts = nvml.versions(), nvml.gpu_count()
+        except PluginError:
+            nvml.shutdown()
+            raise
+        events = nvml.EventSet[Gpu]()
+        with self._state:
+            self._events = events
+            self._state.notify_all()
+
+    def _is_steady(self) -> bool:
+        return self._events is not None and not self._is_closing
+
+    def _world(self) -> object:
+        """The GPUs and the driver. A session is out of date once they change."""
+        folder = self._roots.host / "proc/driver/nvidia/gpus"
+        bound_gpus = sorted(os.listdir(folder)) if folder.is_dir() else []
+        return bound_gpus, marks.of(self._library[0])

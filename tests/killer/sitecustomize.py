@@ -1,0 +1,39 @@
+"""Makes a plugin kill itself at a chosen side effect. Python loads it through PYTHONPATH.
+
+The file that KILL_PLAN names holds `before N` or `after N`, or nothing. Side effects are what
+Python audits as such, so this knows no step and no file of the plugin.
+"""
+
+import os
+import signal
+import sys
+import threading
+
+CHANGES = {
+    *("os.chmod", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink"),
+    *("os.truncate", "os.kill", "subprocess.Popen"),
+}
+PLAN = os.open(os.environ["KILL_PLAN"], os.O_RDONLY)
+seen = {}
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def audit(event, arguments):
+    is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    # The threads that serve calls, and those that they hand NVML work to.
+    if (event in CHANGES or is_write) and threading.current_thread().name[:3] in ("dra", "nvm"):
+        if event == "os.kill" and arguments[0] == os.getpid():
+            return
+        if plan := os.pread(PLAN, 100, 0).decode():
+            when, number = plan.split()[:2]
+            seen[plan] = seen.get(plan, 0) + 1
+            if seen[plan] == int(number):
+                if when == "before":
+                    die()
+                sys.setprofile(lambda frame, kind, _: frame.f_code is audit.__code__ or die())
+
+
+sys.addaudithook(audit)

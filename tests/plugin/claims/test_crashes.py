@@ -1,0 +1,100 @@
+"""A real plugin process is killed before and after each side effect of a call."""
+
+import itertools
+import json
+import signal
+import typing
+from pathlib import Path
+
+import grpc
+import pytest
+
+from gpu_dra.claims.record import RecordedStep
+from tests.scenarios import SCENARIOS
+
+KILLER = Path(__file__).parents[2] / "killer"
+
+
+class Victim:
+    def __init__(self, new_plugin, node, folder):
+        self._node = node
+        self._plan = folder / "kill-plan"
+        self._plan.touch()
+        environment = {"PYTHONPATH": str(KILLER), "KILL_PLAN": str(self._plan)}
+        self.plugin = new_plugin(environment=environment)
+        self._rounds = itertools.count()
+        self._start()
+
+    def call(self, method, claim):
+        result = getattr(self.kubelet, method)(claim)[claim.uid]
+        assert not result.error
+        return result
+
+    def dies_in(self, method, claim, moment):
+        """If it does, the next plugin is running when this returns."""
+        self._plan.write_text(f"{moment} {next(self._rounds)}")
+        try:
+            self.call(method, claim)
+            return False
+        except grpc.RpcError:
+            assert self.plugin.process.wait(10) == -signal.SIGKILL
+            self.kubelet.channel.close()
+            self._plan.write_text("")
+            self._start()
+            return True
+        finally:
+            self._plan.write_text("")
+
+    def state(self):
+        folders = (self.plugin.cdi_root, self.plugin.state_folder)
+        paths = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+        return self._node.show(), {path: path.read_bytes() for path in paths}
+
+    def _start(self):
+        self.plugin.start()
+        self.kubelet = self.plugin.register()
+
+
+@pytest.fixture
+def victim(new_plugin, node, folder):
+    victim = Victim(new_plugin, node, folder)
+    yield victim
+    victim.kubelet.channel.close()
+    victim.plugin.stop()
+
+
+def allocate(server, name):
+    scenario = SCENARIOS[name]
+    return server.allocate(
+        name.lower().replace(" ", "-"), *scenario.results, config=scenario.config
+    )
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("killed_in", ["prepare", "unprepare"])
+@pytest.mark.parametrize("then", ["prepare", "unprepare"])
+def test_after_a_kill_at_any_point_the_next_call_ends_in_the_right_state(
+    victim, server, scenario, killed_in, then
+):
+    claim = allocate(server, scenario)
+    expected = {m: (victim.call(m, claim), victim.state()) for m in ("prepare", "unprepare")}
+    assert not any(claim.uid in path.name for path in expected["unprepare"][1][1])
+
+    for number in itertools.count(1):
+        for when in ("before", "after"):
+            victim.call("prepare" if killed_in == "unprepare" else "unprepare", claim)
+            if not victim.dies_in(killed_in, claim, f"{when} {number}"):
+                assert (when, number > 3) == ("before", True)
+                return
+            assert (victim.call(then, claim), victim.state()) == expected[then], (when, number)
+
+
+def test_the_scenarios_use_every_kind_of_step(plugin, kubelet, server):
+    used = set()
+    for claim in (allocate(server, name) for name in SCENARIOS):
+        kubelet.prepare(claim)
+        [record] = plugin.state_folder.rglob(f"{claim.uid}.json")
+        used |= {step["kind"] for step in json.loads(record.read_text())["steps"]}
+        kubelet.unprepare(claim)
+    kinds = typing.get_args(RecordedStep) or [RecordedStep]
+    assert used == {kind.__struct_config__.tag for kind in kinds}

@@ -1,0 +1,206 @@
+"""Random histories of calls, faults, crashes, reboots and damage, checked against a model."""
+
+import contextlib
+import errno
+import itertools
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from unittest import mock
+
+import msgspec
+import pytest
+from hypothesis import settings, stateful
+from hypothesis import strategies as st
+
+from gpu_dra import errors
+from gpu_dra.claims.claim import Allocation, ClaimRef
+from gpu_dra.deadline import Deadline
+from gpu_dra.devices import session
+from gpu_dra.mock import MockNode
+from gpu_dra.mock.plugin import wait_for
+from tests.rig import NODE_NAME, Rig
+from tests.scenarios import SCENARIOS
+
+CLAIMS = {
+    ClaimRef(f"uid-{n}", "team", f"claim-{n}"): s for n, s in enumerate([*SCENARIOS.values()] * 2)
+}
+claims = st.sampled_from(list(CLAIMS))
+devices = st.sampled_from(["gpu-0", "gpu-1"])
+
+
+class Crash(BaseException):
+    pass
+
+
+# Nothing, or from which file operation on the disk fails or the process is dead, and for how many.
+troubles = st.none() | st.tuples(
+    st.sampled_from([OSError, Crash]), st.integers(0, 5), st.sampled_from([1, 100])
+)
+
+
+@contextlib.contextmanager
+def failing(trouble):
+    kind, first, count = trouble or (None, 0, 0)
+    numbers, caller = itertools.count(), threading.current_thread()
+
+    def fallible(real):
+        def operation(path, *rest, **options):
+            if threading.current_thread() is caller and first <= next(numbers) < first + count:
+                raise kind(errno.EIO, "Input/output error", path)
+            return real(path, *rest, **options)
+
+        return operation
+
+    names = ("replace", "unlink", "link")
+    with mock.patch.multiple(os, **{name: fallible(getattr(os, name)) for name in names}):
+        yield
+
+
+def exclusive(claim):
+    return {result["device"] for result in CLAIMS[claim].results if not result.get("adminAccess")}
+
+
+class Node(stateful.RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp())
+        self.node = MockNode.create(self.folder / "node", {"h100": 3})
+        self.rig = Rig(self.folder, self.node)
+        self.uuids = self.rig.snapshot.uuids
+        self.hardware = self.node.show()
+        for claim, scenario in CLAIMS.items():
+            allocation = msgspec.convert(scenario.allocation(NODE_NAME), Allocation)
+            self.rig.allocations[claim.uid] = allocation
+        self.running = {}
+        """The claims that a pod may be using, with the answer that the kubelet has."""
+        self.unsettled = set()
+        """Claims of which something may remain, because an undo failed or the plugin died."""
+        self.spec_damaged = set()
+        self.sick = set()
+
+    def teardown(self):
+        try:
+            for claim in CLAIMS:
+                self.rig.unprepare(claim)
+            assert [path.name for path in self.rig.files()] == [
+                "k8s.gpu.nvidia.com-driver_files.yaml"
+            ]
+            for device in self.sick:
+                self.node.reset(self.uuids[device])
+            assert self.node.show() == self.hardware
+        finally:
+            self.rig.stop()
+            shutil.rmtree(self.folder)
+
+    def files_of(self, claim):
+        return {path for path in self.rig.files() if claim.uid in path.name}
+
+    def attempt(self, call, claim, trouble):
+        try:
+            with failing(trouble):
+                return call(claim), None
+        except (*errors.EXPECTED, Crash) as error:
+            if isinstance(error, Crash):
+                self.rig.restart()
+            return None, error
+
+    @stateful.rule(claim=claims, trouble=troubles)
+    def prepare(self, claim, trouble):
+        grants, error = self.attempt(self.rig.prepare, claim, trouble)
+        rivals = {c for c in CLAIMS if c != claim and exclusive(c) & exclusive(claim)}
+        is_barred = exclusive(claim) & self.sick or rivals & self.running.keys()
+        if error is None:
+            assert not is_barred, "health is checked on every prepare, and so are the holders"
+            assert self.running.setdefault(claim, grants) == grants
+            self.unsettled.discard(claim)
+            self.spec_damaged.discard(claim)
+        else:
+            assert trouble or is_barred or rivals & self.unsettled, (
+                f"refused for no reason: {error}"
+            )
+            if claim not in self.running and (isinstance(error, Crash) or "rollback" in str(error)):
+                self.unsettled.add(claim)
+
+    @stateful.rule(claim=claims, trouble=troubles)
+    def unprepare(self, claim, trouble):
+        _, error = self.attempt(self.rig.unprepare, claim, trouble)
+        assert trouble or error is None
+        self.running.pop(claim, None)
+        (self.unsettled.add if error else self.unsettled.discard)(claim)
+
+    @stateful.rule(device=devices, xid=st.sampled_from([None, 43, 48, 79, 119]))
+    def fault(self, device, xid):
+        uuid = self.uuids[device]
+        self.node.xid(uuid, xid) if xid else self.node.lose(uuid)
+        if xid != 43:
+            self.sick.add(device)
+            wait_for(lambda: device not in self.rig.usable(), "the fault")
+
+    @stateful.precondition(lambda self: self.sick)
+    @stateful.rule()
+    def repair(self):
+        # As on hardware, a GPU is reset only after the plugin has stopped listening to it.
+        self.rig.stop()
+        while self.sick:
+            self.node.reset(self.uuids[self.sick.pop()])
+        self.rig.restart()
+        assert len(self.rig.usable()) == 3
+
+    @stateful.rule()
+    def restart(self):
+        self.rig.restart()
+
+    @stateful.rule()
+    def sweep(self):
+        self.rig.sweep()
+
+    @stateful.rule()
+    def reboot(self):
+        self.rig.stop()
+        self.node.reboot()
+        self.running, self.unsettled, self.sick = {}, set(), set()
+        self.rig.restart()
+
+    @stateful.precondition(lambda self: self.running)
+    @stateful.rule(data=st.data(), part=st.sampled_from(["claims", "cdi"]), remove=st.booleans())
+    def damage(self, data, part, remove):
+        claim = data.draw(st.sampled_from(sorted(self.running, key=str)))
+        for file in self.files_of(claim):
+            if file.parent.name == part:
+                file.unlink() if remove else file.write_bytes(file.read_bytes()[:40])
+        if part == "cdi":
+            self.spec_damaged.add(claim)
+
+    @stateful.invariant()
+    def nothing_is_left_of_a_claim_that_failed_or_was_unprepared(self):
+        for claim in CLAIMS.keys() - self.running.keys() - self.unsettled:
+            assert self.files_of(claim) == set()
+
+    @stateful.invariant()
+    def a_running_pod_has_its_spec_and_its_gpus_to_itself(self):
+        for claim, grants in self.running.items():
+            if claim not in self.spec_damaged:
+                names = [device["name"] for device in self.rig.spec(claim)["devices"]]
+                assert names == [grant.cdi_ids[0].partition("=")[2] for grant in grants]
+            for device in exclusive(claim):
+                holders = self.rig.ledger.holders(self.uuids[device])
+                assert [holder.uid for holder in holders] == [claim.uid]
+
+    @stateful.invariant()
+    def no_lock_outlasts_a_call_and_none_is_node_wide(self):
+        names = [*(f"claim {c.uid}" for c in CLAIMS), self.uuids["gpu-0"], self.uuids["gpu-1"]]
+        with self.rig.second_instance().locks.hold(names, Deadline.after(5)):
+            bystander = self.rig.claim("gpu-2")
+            self.rig.prepare(bystander, seconds=5)
+            self.rig.unprepare(bystander, seconds=5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_six_rules_hold_after_every_move(monkeypatch):
+    monkeypatch.setattr(session, "_EVENT_SECONDS", 0.01)
+    stateful.run_state_machine_as_test(
+        Node, settings=settings(max_examples=20, stateful_step_count=30)
+    )

@@ -11,9 +11,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --ignore=tests/e2e $(ARGS)
 
+# The tests share one node, so what a failed one leaves would fail the rest slowly.
 e2e: $(READY)
-	$(BIN)/python -m hack.cluster run -- $(BIN)/pytest tests/e2e $(ARGS)
-	$(BIN)/python -m hack.cluster run --no-alpha-gates -- $(BIN)/pytest tests/e2e -m any_gates $(ARGS)
+	$(BIN)/python -m hack.cluster run -- $(BIN)/pytest --exitfirst tests/e2e $(ARGS)
+	$(BIN)/python -m hack.cluster run --no-alpha-gates -- $(BIN)/pytest --exitfirst tests/e2e -m any_gates $(ARGS)
 
 check: $(READY)
 	$(BIN)/ruff check

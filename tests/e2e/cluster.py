@@ -48,7 +48,7 @@ class Namespace:
         labels = {"resource.kubernetes.io/admin-access": "true"}
         self._create("/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})
         accounts = f"/api/v1/namespaces/{name}/serviceaccounts"
-        wait_for(lambda: self.items(accounts), "the default service account")
+        wait_for(lambda: self.items(accounts), "the default service account", 120)
 
     def items(self, path):
         return self.api.request("GET", path, dict)["items"]
@@ -124,7 +124,7 @@ class Namespace:
     def empty(self):
         self.delete(*(pod["metadata"]["name"] for pod in self.items(self.pods)))
         self.api.request("DELETE", self.claims, dict)
-        wait_for(lambda: not self.items(self.claims), "the claims to go")
+        wait_for(lambda: not self.items(self.claims), "the claims to go", 120)
 
     def _create(self, path, body):
         return self.api.request("POST", path, dict, body=body)

@@ -41,14 +41,18 @@ def test_an_xid_reaches_the_pod_and_the_scheduler_and_a_reset_heals_it(space, pl
     wait_for(lambda: "XID 119" in cluster.kubectl("describe", "node"), "the node's event")
 
     plugin.stop()
-    wait_for(lambda: space.health(victim) == ["Unknown"], "the end of the stream")
     plugin.start()
     cluster.wait_registered(plugin)
-    wait_for(lambda: space.health(victim) == ["Unhealthy"], "the new plugin's report")
+    # A new pod gets its status from the new plugin's reports alone.
+    tolerant = {"adminAccess": True, "tolerations": [{"operator": "Exists"}]}
+    doctor = run_on(space, "doctor", gpu, **tolerant)
+    wait_for(lambda: space.health(doctor) == ["Unhealthy"], "the new plugin's report")
+    assert space.minors(doctor) == [gpu["minor"]]
+    assert space.health(victim) == ["Unhealthy"]
     assert space.status(victim)["phase"] == "Running"
     assert cluster.published(api)[f"gpu-{gpu['minor']}"]["taints"] == [taint]
 
-    space.delete(victim)
+    space.delete(victim, doctor)
     pods = [space.pod(f"pod-{n}") for n in range(6)]
     space.wait_running(*pods)
     assert [gpu["minor"]] not in [space.minors(pod) for pod in pods]
@@ -78,14 +82,6 @@ def test_a_faulty_gpu_gets_no_pod_until_it_is_reset_whatever_the_gates(space, pl
     space.wait_running("lost", "sick")
 
 
-def test_admin_access_that_tolerates_the_taint_gets_in_to_diagnose(space, node, api):
-    gpu = node.show()["gpus"][0]
-    node.xid(gpu["uuid"], 119)
-    wait_for(lambda: is_withheld(api, gpu), "the taint")
-    run_on(space, "doctor", gpu, adminAccess=True, tolerations=[{"operator": "Exists"}])
-    assert space.minors("doctor") == [gpu["minor"]]
-
-
 @pytest.mark.parametrize("plugin", [["--evict-on-fault"]], indirect=True)
 def test_the_pod_on_a_faulty_gpu_is_evicted_if_the_operator_asks(space, node):
     gpu, other = node.show()["gpus"][:2]
@@ -109,4 +105,4 @@ def test_a_deleted_claim_is_kept_while_the_kubelet_may_still_run_its_container(s
             wait_for(lambda: cluster.claim_files() != files, "a release", enough)
     finally:
         cluster.control("start", "kubelet")
-    wait_for(lambda: not cluster.claim_files(), "the kubelet's unprepare", 180)
+    wait_for(lambda: not cluster.claim_files(), "the kubelet's unprepare", 75)

@@ -56,7 +56,7 @@ def test_a_deleted_slice_is_back_within_two_seconds(plugin, api):
         assert back["spec"]["devices"] == deleted["spec"]["devices"]
 
 
-def test_a_change_during_an_api_outage_is_published_afterwards(plugin, node, api):
+def test_a_change_during_an_api_outage_is_published_afterwards(space, plugin, node, api):
     gpu = node.show()["gpus"][0]
     cluster.control("stop", "apiserver")
     try:
@@ -66,3 +66,5 @@ def test_a_change_during_an_api_outage_is_published_afterwards(plugin, node, api
         cluster.control("start", "apiserver")
     wait_for(lambda: len(cluster.published(api)) == 7, "the new slice")
     assert f"gpu-{gpu['minor']}" not in cluster.published(api)
+    # This pod, and its clean-up, also wait out the back-off of the cluster's own components.
+    space.wait_running(space.pod("pod"), seconds=120)

@@ -61,6 +61,11 @@ def _serve(settings: Settings, background: Background) -> int:
         registered,
     )
     watch = SliceWatch(api, name, publisher.woken.set)
+
+    def sweep() -> None:
+        sockets.remove_dead_ones(core.locks)
+        core.sweep.turn()
+
     _check_hook(settings)
     core.recover()
 
@@ -83,8 +88,7 @@ def _serve(settings: Settings, background: Background) -> int:
         background.repeat("publish", partial(publisher.turn, stopping), _PAUSE_SECONDS)
         background.repeat("watch", partial(watch.turn, stopping), _PAUSE_SECONDS)
         background.repeat("events", partial(node_events.send_next, api, name, core.events))
-        background.repeat("sweep", core.sweep.turn, SWEEP_SECONDS)
-        background.repeat("sockets", partial(sockets.remove_dead_ones, core.locks), SWEEP_SECONDS)
+        background.repeat("sweep", sweep, SWEEP_SECONDS)
         return background.wait()
 
 

@@ -17,8 +17,6 @@ from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.devices.survey import Surveyor
 from gpu_dra.errors import PluginError
 
-SCAN_SECONDS = 5.0
-_PENDING_SCAN_SECONDS = 0.5
 _AFTER_XID_SECONDS = 0.5
 _EVENT_ERROR_PAUSE_SECONDS = 0.5
 
@@ -56,8 +54,7 @@ class Monitor:
         self._last_xid: dict[str, int] = {}
 
     def scan(self) -> None:
-        interval = _PENDING_SCAN_SECONDS if self._inventory.snapshot.is_pending else SCAN_SECONDS
-        with self._inventory.scanning(interval) as is_awaited:
+        with self._inventory.scanning(_scan_interval(self._inventory.snapshot)) as is_awaited:
             try:
                 spared = self._to_spare()
                 scanned = self._survey(spared, thorough=is_awaited)
@@ -180,3 +177,10 @@ class Monitor:
 
 def _unanswered(index: int) -> Withheld:
     return Withheld(f"NVML index {index}", "it has not answered yet", pending=True)
+
+
+def _scan_interval(snapshot: Snapshot) -> float:
+    """Long while all is well, since NVML then tells of trouble by an event."""
+    if snapshot.is_pending:
+        return 0.5
+    return 5.0 if snapshot.problem or snapshot.faults else 10.0

@@ -16,9 +16,9 @@ from gpu_dra import nvml
 from gpu_dra.devices.gpu import Gpu
 from gpu_dra.errors import PassingError, PluginError
 
-_EVENT_SECONDS = 0.5
+_EVENT_SECONDS = 1.0
 # Longer than one wait for an event. A call that has run this long is not worth waiting for.
-_DRAIN_SECONDS = 1.0
+_DRAIN_SECONDS = 1.5
 # After this long, a call that hangs has cost more than a restart of the plugin will.
 STUCK_SECONDS = 300.0
 

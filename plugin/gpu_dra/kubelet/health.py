@@ -12,7 +12,7 @@ from gpu_dra.kubelet.wire import health_pb2 as wire
 
 VERSIONS = ("v1", "v1alpha1")
 # The kubelet forgets a report after 30 s, and at once when another instance's stream ends.
-REPEAT_SECONDS = 5.0
+REPEAT_SECONDS = 10.0
 
 
 def add_to(

@@ -14,6 +14,7 @@ from typing import Any
 
 from gpu_dra import nvml
 from gpu_dra.mock import faults, functions, openers
+from gpu_dra.mock.doorbell import Doorbell
 from gpu_dra.mock.functions import Failure
 from gpu_dra.mock.state import Gpu, Hardware, StateFile
 
@@ -21,7 +22,13 @@ _NO_ATTACH = 2
 _FIRST_HANDLE = 0x1000
 _NO_INSTANCE = 0xFFFFFFFF
 _IDLE_MILLIWATTS = 70_000
-_POLL_SECONDS = 0.125
+
+
+@dataclasses.dataclass
+class _EventSet:
+    doorbell: Doorbell
+    heard: dict[int, int] = dataclasses.field(default_factory=dict)
+    """By a GPU's index, the number of the last XID that need not be delivered."""
 
 
 @dataclasses.dataclass
@@ -29,8 +36,7 @@ class _Session:
     hardware: Hardware
     opened: openers.Opened
     users: int = 0
-    event_sets: list[dict[int, int]] = dataclasses.field(default_factory=list)
-    """Each maps a GPU's index to the number of the last XID that it need not deliver."""
+    event_sets: list[_EventSet] = dataclasses.field(default_factory=list)
 
 
 class Library:
@@ -141,19 +147,20 @@ class Library:
     def _create_event_set(self, event_set: Any) -> None:
         with self._guard:
             _pointer(event_set).value = _FIRST_HANDLE + len(self._session.event_sets)
-            self._session.event_sets.append({})
+            self._session.event_sets.append(_EventSet(Doorbell(self._file.path.parent)))
 
     def _register_events(self, name: str, handle: Any, kinds: Any, event_set: Any) -> None:
         self._reach(name, _number(handle))
         if kinds.value & ~functions.SUPPORTED_EVENTS:
             raise Failure("NOT_SUPPORTED")
         if kinds.value & functions.XID_EVENT:
-            heard = self._session.event_sets[_number(event_set)]
+            heard = self._session.event_sets[_number(event_set)].heard
             heard.setdefault(_number(handle), self._file.read().xid_count)
 
     def _wait_for_event(self, event_set: Any, data: Any, milliseconds: Any) -> None:
         session, end = self._session, time.monotonic() + milliseconds.value / 1000
-        heard = session.event_sets[_number(event_set)]
+        waited_on = session.event_sets[_number(event_set)]
+        heard = waited_on.heard
         while True:
             state = self._file.read()
             indices = {session.hardware.gpus[index].uuid: index for index in list(heard)}
@@ -168,10 +175,10 @@ class Library:
                 raise Failure("GPU_IS_LOST")
             if (left := end - time.monotonic()) <= 0:
                 raise Failure("TIMEOUT")
-            time.sleep(min(left, _POLL_SECONDS))
+            waited_on.doorbell.wait(left)
 
     def _free_event_set(self, event_set: Any) -> None:
-        self._session.event_sets[_number(event_set)].clear()
+        self._session.event_sets[_number(event_set)].heard.clear()
 
 
 def _pointer(handle: Any) -> ctypes.c_void_p:

@@ -3,15 +3,18 @@
 import contextlib
 import fcntl
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
 import msgspec
 
-from gpu_cdi import atomic
+from gpu_cdi import atomic, marks
 from gpu_dra.errors import PluginError
 from gpu_dra.mock.models import MODELS, Model
+
+_TICK_NANOSECONDS = 100_000_000
 
 
 class Gpu(msgspec.Struct, rename="camel"):
@@ -76,15 +79,20 @@ class State(msgspec.Struct):
 class StateFile:
     def __init__(self, folder: Path) -> None:
         self.path = folder / "state.json"
-        self._last: tuple[bytes, State] | None = None
+        self._name = str(self.path)
+        self._last: tuple[marks.Mark, bytes, State] | None = None
 
     def read(self) -> State:
         """Shared between callers until the file changes, so not to be modified."""
-        content = atomic.read(self.path)
-        last = self._last
-        if last is None or last[0] != content:
-            last = self._last = content, self._decode(content)
-        return last[1]
+        now, mark, last = time.time_ns(), marks.of(self._name), self._last
+        if last and mark and last[0] == mark:
+            return last[2]
+        content = atomic.read(self._name)
+        state = last[2] if last and last[1] == content else self._decode(content)
+        # Within one tick of the file system's clock, another version could get the same mark.
+        is_settled = mark is not None and now - mark[2] > _TICK_NANOSECONDS
+        self._last = mark if is_settled else None, content, state
+        return state
 
     def write(self, state: State) -> None:
         atomic.write(self.path, msgspec.json.encode(state))

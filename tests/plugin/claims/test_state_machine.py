@@ -190,6 +190,13 @@ class Node(stateful.RuleBasedStateMachine):
                 assert [holder.uid for holder in holders] == [claim.uid]
 
     @stateful.invariant()
+    def a_repeat_on_a_sick_gpu_is_refused(self):
+        for claim in self.running:
+            if exclusive(claim) & self.sick:
+                with pytest.raises(errors.PluginError, match="is unhealthy"):
+                    self.rig.prepare(claim)
+
+    @stateful.invariant()
     def no_lock_outlasts_a_call_and_none_is_node_wide(self):
         names = [*(f"claim {c.uid}" for c in CLAIMS), self.uuids["gpu-0"], self.uuids["gpu-1"]]
         with self.rig.second_instance().locks.hold(names, Deadline.after(5)):

@@ -3,6 +3,7 @@
 Any call can block for long and none can be cancelled, so `devices.lane` makes the ones on a GPU.
 """
 
+import contextvars
 import ctypes
 import dataclasses
 import threading
@@ -15,6 +16,9 @@ import pynvml
 from gpu_dra.errors import PassingError, PluginError
 
 T = TypeVar("T")
+
+# A thread sets this to time its calls one by one.
+before_each_call = contextvars.ContextVar[Callable[[], object]]("hook", default=lambda: None)
 
 ERROR_CODES: Mapping[str, int] = {
     name.removeprefix("NVML_ERROR_"): code
@@ -237,6 +241,7 @@ def _address(handle: Any) -> int | None:
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> Any:
+    before_each_call.get()()
     try:
         return function(*arguments)
     except pynvml.NVMLError as error:

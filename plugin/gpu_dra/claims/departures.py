@@ -36,6 +36,11 @@ class Departures:
             self._since = {uid: since for uid, since in self._since.items() if uid in uids}
             return set(self._since)
 
+    def is_older(self, uid: str, seconds: float) -> bool:
+        """Whether it was first seen gone that long ago."""
+        with self._guard:
+            return uid in self._since and time.monotonic() - self._since[uid] >= seconds
+
     def forget(self, uid: str) -> None:
         with self._guard:
             self._since.pop(uid, None)

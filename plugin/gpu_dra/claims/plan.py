@@ -45,7 +45,7 @@ def plan(
     )
     in_spec = tuple(claim_spec.SpecGpu(g.name, g.minor, g.pci_address) for g in gpus.values())
     held = tuple(dict.fromkeys(grant.gpu_uuid for grant in grants if not grant.admin_access))
-    spec = claim_spec.WriteSpec(cdi_root, claim.uid, in_spec, label.write(claim, held))
+    spec = claim_spec.WriteSpec(cdi_root, claim.uid, in_spec, label.write(claim, grants))
     return Record(FORMAT_VERSION, claim, held, grants, (spec,))
 
 

@@ -29,8 +29,8 @@ class Recall:
         annotations, held = spec.stored_annotations(), self.ledger.gpus_held_by(uid)
         if damage is None and annotations is None and not held:
             return None
-        claim, labelled = label.read(uid, annotations or {})
-        record = Record(FORMAT_VERSION, claim, tuple(sorted(held | labelled)), (), (spec,))
+        claim, held = label.claim(uid, annotations or {}), held | label.held(annotations or {})
+        record = Record(FORMAT_VERSION, claim, tuple(sorted(held)), (), (spec,))
         self._replace(record, damage)
         return record
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from gpu_dra import errors, log
 from gpu_dra.boot import Boot
+from gpu_dra.claims import label
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.claims.lifecycle import UNDO_SECONDS, Lifecycle
@@ -128,10 +129,12 @@ class Sweep:
         if not record.claim.name and record.held and not self._witnesses.sees_kubelet():
             return False
         deadline = Deadline.after(UNDO_SECONDS)
-        gone = self._lifecycle.departures.seconds_gone(record.claim, deadline)
-        if gone is None or gone < GRACE_SECONDS:
-            return False
-        return not any(self._node.checks.may_be_in_use(gpu, deadline) for gpu in record.held)
+        if record.claim.uid in self._unasked:
+            self._lifecycle.departures.seconds_gone(record.claim, deadline)
+        # The local checks come first, so that a claim that has to stay costs no request.
+        return self._lifecycle.departures.is_older(record.claim.uid, GRACE_SECONDS) and not any(
+            self._node.checks.may_be_in_use(gpu, deadline) for gpu in record.held
+        )
 
     def _release_abandoned(self, claim: ClaimRef) -> None:
         with self._locked(claim.uid) as deadline:
@@ -143,9 +146,9 @@ class Sweep:
                 self._events.normal("ClaimReleased", f"released the abandoned claim {claim}")
 
     def _displaced(self, uid: str) -> list[str]:
-        uuids, record = self._node.inventory.snapshot.uuids, self._ledger.read(uid)
-        grants = record.grants if record else ()
-        return [g.device for g in grants if uuids.get(g.device, g.gpu_uuid) != g.gpu_uuid]
+        annotations = claim_spec.WriteSpec(self._node.cdi_root, uid).stored_annotations()
+        meant, now = label.uuids_by_device(annotations or {}), self._node.inventory.snapshot.uuids
+        return [device for device, uuid in meant.items() if now.get(device, uuid) != uuid]
 
     def _withdraw_spec(self, uid: str) -> None:
         with self._locked(uid) as deadline:

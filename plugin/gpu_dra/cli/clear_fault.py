@@ -19,7 +19,7 @@ def run(settings: Settings, device: str) -> None:
     if not boot.folder.is_dir():
         boot = _only_mock_boot(boot)
     store = HealthStore(boot.folder, Locks(folder), Events())
-    gpu = _find(store.known_gpus(), device)
+    gpu = _find(store.roster().gpus, device)
     if (before := store.read(gpu.uuid).health.fault) is None:
         click.echo(f"{gpu.name} has no fault.")
         return

@@ -38,7 +38,7 @@ class Core:
         self.inventory, self.session = Inventory(), Session(roots, machine.load_library)
         self.health = HealthStore(boot.folder, self.locks, self.events)
         surveyor = Surveyor(self.session, examine, roots.host, settings.exclude_gpus)
-        policy = Policy(settings.exclude_gpus, settings.additional_xids_to_ignore)
+        policy = Policy(roots.host, settings.exclude_gpus, settings.additional_xids_to_ignore)
         self.monitor = Monitor(self.inventory, self.session, surveyor, self.health, policy)
 
         hook = str(settings.nvidia_cdi_hook_path) if settings.nvidia_cdi_hook_path else None

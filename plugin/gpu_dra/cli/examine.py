@@ -57,6 +57,6 @@ def _read(machine: Machine, excluded: frozenset[str], index: int) -> Reading:
 
 if __name__ == "__main__":
     # Its own timer, so that it ends even if the plugin is killed first.
-    signal.alarm(math.ceil(lane.HANG_SECONDS))
+    nvml.before_each_call.set(lambda: signal.alarm(math.ceil(lane.HANG_SECONDS)))
     question = msgspec.json.decode(sys.stdin.buffer.read(), type=_Question)
     sys.stdout.buffer.write(b"\n" + msgspec.json.encode(_read(*question)))

@@ -3,7 +3,7 @@
 import msgspec
 
 
-class Gpu(msgspec.Struct, frozen=True):
+class Gpu(msgspec.Struct, frozen=True, tag=True):
     index: int
     uuid: str
     minor: int

@@ -79,7 +79,7 @@ class Health(msgspec.Struct, frozen=True, omit_defaults=True):
     """The worst since the last reset."""
     symptoms: dict[Symptom, str] = {}
     excused: frozenset[Symptom] = frozenset()
-    """Symptoms that an operator has overruled, until the next reset or blocking XID."""
+    """Symptoms that are explained or overruled, until the next reset or blocking XID."""
     energy: int | None = None
     """The latest reading, kept while there is something to clear."""
     since: str | None = None
@@ -98,11 +98,11 @@ class Health(msgspec.Struct, frozen=True, omit_defaults=True):
 
     def after_xid(self, xid: int, ignored: frozenset[int]) -> Self:
         if xids.severity(xid) is xids.Severity.HARMLESS:
-            return self
+            # The driver counts a contained error like any other.
+            return self._excusing(frozenset({Symptom.ECC})) if xid == xids.CONTAINED_XID else self
         if xid in ignored:
             # Ignoring it would do nothing if what it brings about still blocked the GPU.
-            caused = frozenset() if self.fault else _FOLLOWS_AN_XID
-            return replace(self, excused=self.excused | caused)
+            return self._excusing(_FOLLOWS_AN_XID)
         worst = xid if self.xid is None else max(self.xid, xid, key=xids.severity)
         return replace(self, xid=worst, excused=frozenset(), energy=None)
 
@@ -119,16 +119,19 @@ class Health(msgspec.Struct, frozen=True, omit_defaults=True):
         counter_restarted = vitals.energy is not None and vitals.energy < (self.energy or 0)
         if ended & _ENDS_ONLY_BY_RESET or counter_restarted:
             return type(self)(symptoms=symptoms, since=self.since)
-        awaits_reset = self.xid is not None and vitals.energy is not None
+        awaits_reset = (self.xid is not None or self.excused) and vitals.energy is not None
         return replace(
             self, symptoms=symptoms, energy=vitals.energy if awaits_reset else self.energy
         )
 
     def cleared_by_hand(self) -> Self:
-        """A GPU that does not answer cannot be declared well."""
-        return type(self)(
-            None, self.symptoms, frozenset(self.symptoms) - _UNREACHABLE, None, self.since
-        )
+        """A GPU that does not answer cannot be declared well, and then nothing changes."""
+        if not _UNREACHABLE.isdisjoint(self.symptoms):
+            return self
+        return type(self)(None, self.symptoms, frozenset(self.symptoms), None, self.since)
+
+    def _excusing(self, symptoms: frozenset[Symptom]) -> Self:
+        return self if self.fault else replace(self, excused=self.excused | symptoms)
 
 
 WELL = Health()

@@ -1,7 +1,7 @@
 """What is known of this boot's GPUs, in files below `<boot id>/health/`.
 
     <GPU UUID>.json   its health, unless it is simply well
-    known.json        the GPUs last seen, so that one that is lost keeps its name over a restart
+    roster.json       the GPUs last seen, so that one that is lost keeps its name over a restart
 
 They are shared with a second plugin, and with `clear-fault`.
 """
@@ -20,12 +20,13 @@ from gpu_dra.deadline import Deadline
 from gpu_dra.devices import xids
 from gpu_dra.devices.gpu import Gpu
 from gpu_dra.devices.health import WELL, Health
+from gpu_dra.devices.roster import Roster
 from gpu_dra.events import Events
 from gpu_dra.locks import Locks
 
 FORMAT_VERSION = 1
 _LOCK_SECONDS = 1.0
-_KNOWN = "known"
+_ROSTER = "roster"
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -58,16 +59,16 @@ class HealthStore:
         except (OSError, msgspec.DecodeError, UnicodeDecodeError):
             return _DAMAGED
 
-    def known_gpus(self) -> list[Gpu]:
+    def roster(self) -> Roster:
         try:
-            return msgspec.json.decode(atomic.read(self._file(_KNOWN)), type=list[Gpu])
+            return msgspec.json.decode(atomic.read(self._file(_ROSTER)), type=Roster)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError):
-            return []  # The next scan writes it again.
+            return Roster()  # The next scan writes it again.
 
-    def remember(self, gpus: list[Gpu]) -> None:
+    def save_roster(self, roster: Roster) -> None:
         try:
-            with self._lock(_KNOWN):
-                atomic.write(self._file(_KNOWN), msgspec.json.encode(gpus))
+            with self._lock(_ROSTER):
+                atomic.write(self._file(_ROSTER), msgspec.json.encode(roster, order="sorted"))
         except errors.EXPECTED as error:
             log.error("cannot save the list of GPUs", error=errors.explain(error))
 

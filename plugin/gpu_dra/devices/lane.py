@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
 
+from gpu_dra import nvml
 from gpu_dra.deadline import Deadline
 from gpu_dra.errors import PluginError
 
@@ -53,11 +54,15 @@ class Lane:
             future.cancel()
         return future.result()
 
+    def _restart_timer(self) -> None:
+        self._busy_since = time.monotonic()
+
     def _work(self) -> None:
+        nvml.before_each_call.set(self._restart_timer)
         while True:
             future, work = self._queue.get()
             if future.set_running_or_notify_cancel():
-                self._busy_since = time.monotonic()
+                self._restart_timer()
                 try:
                     future.set_result(work())
                 except Exception as error:  # noqa: BLE001 - the caller gets it from the future.

@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import threading
 import time
+from pathlib import Path
 
 from gpu_dra import errors, log, nvml
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import changes, lane, xids
+from gpu_dra.devices import changes, lane, pci, xids
 from gpu_dra.devices.gpu import Gpu, Withheld
 from gpu_dra.devices.health_store import HealthStore
 from gpu_dra.devices.inventory import Inventory
@@ -23,6 +24,7 @@ _EVENT_ERROR_PAUSE_SECONDS = 0.5
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
+    host_root: Path
     excluded: frozenset[str] = frozenset()
     ignored_xids: frozenset[int] = frozenset()
 
@@ -44,20 +46,18 @@ class Monitor:
         self._store = store
         self._policy = policy
         self._snapshot_guard = threading.Lock()
-        # What each index was last seen to be. Only the scan replaces it.
-        self._known: dict[int, Gpu | Withheld] = {
-            gpu.index: gpu
-            for gpu in store.known_gpus()
-            if policy.excluded.isdisjoint((gpu.uuid, gpu.pci_address))
-        }
+        self._roster = store.roster().without(policy.excluded)
+        """Only the scan replaces it."""
         self._events_work = True
         self._last_xid: dict[str, int] = {}
 
     def scan(self) -> None:
         with self._inventory.scanning(_scan_interval(self._inventory.snapshot)) as is_awaited:
+            before = self._roster
             try:
+                self._roster = before.on(pci.bound_gpus(self._policy.host_root))
                 spared = self._to_spare()
-                scanned = self._survey(spared, thorough=is_awaited)
+                scanned = self._survey(spared, thorough=is_awaited or self._roster is not before)
                 if spared - self._to_spare():
                     # A GPU that has recovered is watched again before it is offered again.
                     scanned = self._survey(spared := self._to_spare(), thorough=False)
@@ -66,9 +66,14 @@ class Monitor:
             except errors.EXPECTED as error:
                 advice = "install the NVIDIA driver, or set NVIDIA_DRIVER_ROOT to where it is"
                 scanned = Snapshot(problem=f"NVML does not work: {error}; {advice}")
+            if self._roster != before:
+                self._store.save_roster(self._roster)
             self._publish(scanned)
 
     def hear_event(self) -> None:
+        # The scan's thread cannot tell that it hangs, so this one looks.
+        if self._session.stalled_seconds() > lane.HANG_SECONDS:
+            self._publish(Snapshot(problem=f"{lane.hang_message()}; check the node's driver"))
         try:
             event = self._session.next_event()
         except PluginError:
@@ -87,10 +92,13 @@ class Monitor:
             lambda: self._session.ensure(spared, self._take_event)
         )
         readings = self._surveyor.survey(count, spared, thorough=thorough)
-        if self._policy.ignored_xids and any(map(self._shows_new_fault, readings)):
-            time.sleep(_AFTER_XID_SECONDS)  # An ignored XID that excuses it may be on its way.
-        self._take_readings(readings)
-        return Snapshot(versions, found=tuple(self._known.values()))
+        if any(map(self._shows_new_fault, readings)):
+            time.sleep(_AFTER_XID_SECONDS)  # An XID that names or excuses it may be on its way.
+        self._roster = roster = self._roster.after(readings)
+        for entry, found in zip(roster.entries, readings, strict=True):
+            if isinstance(entry, Gpu) and isinstance(found, Answered | Failed):
+                self._judge(entry, found)
+        return Snapshot(versions, found=roster.entries, vanished=roster.vanished)
 
     def _shows_new_fault(self, found: Reading | None) -> bool:
         if not isinstance(found, Answered):
@@ -108,9 +116,9 @@ class Monitor:
             log.warning(
                 "a GPU raised an XID", device=gpu.name, uuid=gpu.uuid, xid=xids.describe(xid)
             )
+        self._store.update(gpu, lambda health: health.after_xid(xid, self._policy.ignored_xids))
         if xids.severity(xid) is xids.Severity.HARMLESS:
             return
-        self._store.update(gpu, lambda health: health.after_xid(xid, self._policy.ignored_xids))
         # A reset shows as a change from this reading, so it comes before anyone hears of the fault.
         with contextlib.suppress(PluginError):
             deadline = Deadline.after(_AFTER_XID_SECONDS)
@@ -119,27 +127,6 @@ class Monitor:
                 self._judge(gpu, found)
         self._publish(None)
         self._inventory.want_scan()
-
-    def _take_readings(self, readings: list[Reading | None]) -> None:
-        answered = {r.gpu.uuid for r in readings if isinstance(r, Answered)}
-        known: dict[int, Gpu | Withheld] = {}
-        for index, found in enumerate(readings):
-            before = self._known.get(index)
-            if before and before.uuid in answered:
-                before = None  # It has moved to another index, or is in this reading.
-            if isinstance(found, Answered):
-                known[index] = found.gpu
-                self._judge(found.gpu, found)
-            elif isinstance(found, Failed) and isinstance(before, Gpu):
-                known[index] = before
-                self._judge(before, found)
-            elif isinstance(found, Failed):
-                known[index] = Withheld(f"NVML index {index}", found.cause)
-            else:
-                known[index] = found or before or _unanswered(index)
-        if known != self._known:
-            self._store.remember([gpu for gpu in known.values() if isinstance(gpu, Gpu)])
-        self._known = known
 
     def _judge(self, gpu: Gpu, found: Answered | Failed) -> None:
         if isinstance(found, Answered):
@@ -151,8 +138,9 @@ class Monitor:
         """The GPUs that an operator may want to reset: faulty ones, and unreadable ones."""
         return frozenset(
             index
-            for index, entry in self._known.items()
-            if entry.uuid is None or self._store.read(entry.uuid).health.fault
+            for index, entry in enumerate(self._roster.entries)
+            if (isinstance(entry, Gpu) and self._store.read(entry.uuid).health.fault)
+            or (isinstance(entry, Withheld) and not (entry.uuid or entry.pending))
         )
 
     def _publish(self, scanned: Snapshot | None) -> None:
@@ -167,16 +155,10 @@ class Monitor:
                 for gpu in scanned.gpus.values()
                 if (fault := self._store.read(gpu.uuid).health.fault)
             }
-            gone = {*before.gpus, *before.vanished} - scanned.uuids.keys()
-            vanished = frozenset(gone if scanned.versions else ())
-            after = dataclasses.replace(scanned, faults=faults, vanished=vanished)
+            after = dataclasses.replace(scanned, faults=faults)
             if after != before:
                 changes.log_between(before, after, self._policy.excluded)
                 self._inventory.replace(after)
-
-
-def _unanswered(index: int) -> Withheld:
-    return Withheld(f"NVML index {index}", "it has not answered yet", pending=True)
 
 
 def _scan_interval(snapshot: Snapshot) -> float:

@@ -5,7 +5,6 @@ only the driver and the GPUs that were there at its start.
 """
 
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from collections.abc import Callable, Iterator
 from gpu_cdi import libraries, marks
 from gpu_cdi.roots import Roots
 from gpu_dra import nvml
+from gpu_dra.devices import pci
 from gpu_dra.devices.gpu import Gpu
 from gpu_dra.errors import PassingError, PluginError
 
@@ -28,7 +28,7 @@ class Stuck(Exception):
 
 
 class Session:
-    """One thread calls `ensure`. `_state` guards the rest, and is never held across NVML."""
+    """One thread calls `ensure`. `_state` guards what `use` needs, never across an NVML call."""
 
     def __init__(self, roots: Roots, load_library: Callable[[str], object]) -> None:
         self._roots = roots
@@ -41,6 +41,7 @@ class Session:
         self._spared = frozenset[int]()
         self._untouched = frozenset[int]()
         """The indices that were spared all through this session, and so are not open."""
+        self._changing_since: float | None = None
         self._opened_for: object = None
         self._facts: tuple[nvml.Versions, int]
         self._library: tuple[str, marks.Mark] = ("", None)
@@ -53,8 +54,12 @@ class Session:
             self._spared = spared
         self._untouched &= spared
         is_stale = spared != self._untouched or self._opened_for != self._world()
-        if self._events is None or (is_stale and self.close(on_event)):
-            self._open()
+        self._changing_since = time.monotonic()
+        try:
+            if self._events is None or (is_stale and self.close(on_event)):
+                self._open()
+        finally:
+            self._changing_since = None
         return self._facts
 
     def driver_changed(self) -> bool:
@@ -87,9 +92,8 @@ class Session:
     def close(self, on_event: Callable[[nvml.Event[Gpu]], None]) -> bool:
         """False while a call is in progress, under which NVML must not be shut down."""
         with self._state:
-            longest = time.monotonic() - min(self._calls.values(), default=time.monotonic())
-            if longest > STUCK_SECONDS:
-                raise Stuck(f"an NVML call has hung for {longest:.0f} s")
+            now = time.monotonic()
+            longest = _check_stuck(now - min(self._calls.values(), default=now))
             self._is_closing = True
             is_idle = longest < _DRAIN_SECONDS and self._state.wait_for(
                 lambda: not self._calls, _DRAIN_SECONDS
@@ -105,6 +109,11 @@ class Session:
                 with contextlib.suppress(PluginError):
                     finish()
         return is_idle
+
+    def stalled_seconds(self) -> float:
+        """How long the session has been closing or opening, in which time no GPU can be asked."""
+        since = self._changing_since
+        return 0 if since is None else _check_stuck(time.monotonic() - since)
 
     def _open(self) -> None:
         self._library = "", None
@@ -129,6 +138,10 @@ class Session:
 
     def _world(self) -> object:
         """The GPUs and the driver. A session is out of date once they change."""
-        folder = self._roots.host / "proc/driver/nvidia/gpus"
-        bound_gpus = sorted(os.listdir(folder)) if folder.is_dir() else []
-        return bound_gpus, marks.of(self._library[0])
+        return pci.bound_gpus(self._roots.host), marks.of(self._library[0])
+
+
+def _check_stuck(seconds: float) -> float:
+    if seconds > STUCK_SECONDS:
+        raise Stuck(f"an NVML call has hung for {seconds:.0f} s")
+    return seconds

@@ -13,6 +13,7 @@ class Severity(enum.IntEnum):
 
 # NVML's own code for an XID that it cannot name.
 UNKNOWN_XID = 999
+CONTAINED_XID = 94
 
 _TABLE: tuple[tuple[Severity, str, tuple[int, ...]], ...] = (
     (Severity.HARMLESS, "application fault", (8, 11, 13, 25, 31, 32, 43, 45, 69, 80, 109)),
@@ -22,7 +23,7 @@ _TABLE: tuple[tuple[Severity, str, tuple[int, ...]], ...] = (
         (39, 40, 41, 60, 68, 70, 71, 72, 75, 76, 77, *range(82, 87), 88, 89, *range(96, 106)),
     ),
     (Severity.HARMLESS, "copy or media engine error", (*range(126, 136), 139)),
-    (Severity.HARMLESS, "memory error, contained to one application", (94,)),
+    (Severity.HARMLESS, "memory error, contained to one application", (CONTAINED_XID,)),
     (
         Severity.HARMLESS,
         "advisory",

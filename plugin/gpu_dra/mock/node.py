@@ -84,6 +84,7 @@ class MockNode:
         """Raise an XID, with the recovery action and ECC count that a driver would leave."""
         with self._file.edit() as state:
             xid_effects.apply(state.hardware.gpu(gpu_uuid), code)
+            state.reset_at[gpu_uuid] -= 3600  # It comes after an hour of work.
             state.xid_count += 1
             state.xids = [*state.xids[-_XIDS_KEPT:], Xid(state.xid_count, gpu_uuid, code)]
 

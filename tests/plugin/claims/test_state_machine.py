@@ -165,14 +165,21 @@ class Node(stateful.RuleBasedStateMachine):
         self.rig.restart()
 
     @stateful.precondition(lambda self: self.running)
-    @stateful.rule(data=st.data(), part=st.sampled_from(["claims", "cdi"]), remove=st.booleans())
-    def damage(self, data, part, remove):
+    @stateful.rule(
+        data=st.data(),
+        part=st.sampled_from(["claims", "cdi"]),
+        remove=st.booleans(),
+        repeat=st.booleans(),
+    )
+    def damage(self, data, part, remove, repeat):
         claim = data.draw(st.sampled_from(sorted(self.running, key=str)))
         for file in self.files_of(claim):
             if file.parent.name == part:
                 file.unlink() if remove else file.write_bytes(file.read_bytes()[:40])
         if part == "cdi":
             self.spec_damaged.add(claim)
+        if repeat:
+            self.prepare(claim, None)
 
     @stateful.invariant()
     def nothing_is_left_of_a_claim_that_failed_or_was_unprepared(self):

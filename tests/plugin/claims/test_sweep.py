@@ -60,9 +60,12 @@ def test_a_claim_that_the_kubelet_or_the_go_plugin_lists_is_left_to_them(rig, go
     assert not is_kept(rig, gone)
 
 
-def test_a_gpu_with_a_process_on_it_is_not_released(rig, gone, node, uuids):
+def test_a_gpu_with_a_process_on_it_is_not_released(rig, gone, node, uuids, monkeypatch):
     node.set(uuids["gpu-0"], processes=1)
     assert is_kept(rig, gone)
+    with monkeypatch.context() as patch:
+        patch.setattr(rig, "is_gone", lambda *_: pytest.fail("the API server was asked again"))
+        assert is_kept(rig, gone)
     node.set(uuids["gpu-0"], processes=0)
     assert not is_kept(rig, gone)
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from gpu_dra.devices import exclusion, lane, offer, session, survey
+from gpu_dra.devices.reading import Failed
 from gpu_dra.errors import PluginError
 from gpu_dra.mock.plugin import wait_for
 
@@ -93,6 +94,33 @@ def test_a_call_that_hangs_for_minutes_ends_the_plugin_to_free_the_gpus(rig, mon
         rig.core.session.ensure(frozenset({0}), print)
 
 
+def test_several_slow_calls_are_no_hang(rig, node, uuids, monkeypatch):
+    monkeypatch.setattr(lane, "HANG_SECONDS", 0.9)
+    for function in ("GetUUID", "GetMinorNumber", "GetMigMode", "GetMemoryInfo"):
+        node.fault(f"nvmlDevice{function}", delay=0.3, gpu=uuids["gpu-0"], times=1)
+    assert rig.prepare(rig.claim("gpu-0"))
+
+
+def test_a_gpu_that_has_never_answered_is_spared_from_the_next_start(
+    new_rig, node, uuids, monkeypatch
+):
+    node.fault("nvmlDeviceGetName", error="UNKNOWN", gpu=uuids["gpu-1"])
+    rig = new_rig()
+    examined = []
+    monkeypatch.setattr(rig, "_examine", lambda index: examined.append(index) or Failed("no"))
+    rig.restart()
+    assert (examined, node.is_open(uuids["gpu-1"])) == ([0], False)
+
+
+def test_a_session_that_hangs_while_it_closes_withdraws_every_gpu(rig, node, uuids, monkeypatch):
+    monkeypatch.setattr(lane, "HANG_SECONDS", 0.5)
+    node.fault("nvmlShutdown", delay=600)
+    node.xid(uuids["gpu-1"], 119)
+    wait_for(lambda: offer.devices(rig.snapshot) == [], "the withdrawal")
+    node.clear_faults()
+    assert rig.usable() == OTHERS
+
+
 def test_a_gpu_in_mig_mode_is_not_offered_or_prepared_whole(rig, node, uuids):
     node.set_mig_mode(uuids["gpu-1"], True)
     with pytest.raises(PluginError, match="in MIG mode"):
@@ -159,6 +187,16 @@ def test_gpus_that_vanish_and_appear_are_followed_and_the_others_keep_their_name
     new = node.plug("t4")
     assert rig.scan().uuids == {**uuids, "gpu-1": new}
     assert rig.snapshot.vanished == set()
+
+
+def test_a_spec_is_withdrawn_from_other_hardware_also_without_its_record(rig, node, uuids):
+    claims = [rig.prepared("gpu-0"), rig.prepared("gpu-1", admin_access=True)]
+    for claim in claims:
+        rig.record_file(claim).write_text("")
+    node.swap_minors(uuids["gpu-0"], uuids["gpu-1"])
+    rig.restart()
+    rig.sweep()
+    assert not any(rig.spec_file(claim).exists() for claim in claims)
 
 
 @pytest.mark.parametrize("restart", [False, True])

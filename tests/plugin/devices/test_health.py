@@ -53,8 +53,6 @@ def test_a_fault_blocks_its_gpu_alone_outlasts_a_restart_and_ends_with_a_reset(
 
 def test_an_xid_that_leaves_no_symptom_stays_until_the_energy_count_restarts(rig, node, uuids):
     gpu = uuids["gpu-1"]
-    with node._file.edit() as state:
-        state.reset_at[gpu] -= 3600
     for xid in (200, 43, 94):
         node.xid(gpu, xid)
     wait_for(lambda: rig.taints("gpu-1") == {"xid": "200"}, "the taint")
@@ -128,3 +126,27 @@ def test_pods_are_evicted_only_if_the_operator_asks(rig, node, uuids, evict, eff
     node.lose(uuids["gpu-0"])
     [taint] = offer.devices(rig.scan(), evict=evict)[0].taints
     assert (taint.key, taint.effect) == ("gpu.nvidia.com/gpu-lost", effect)
+
+
+def test_a_contained_error_does_not_block_by_its_ecc_count(rig, node, uuids):
+    node.set(uuids["gpu-0"], uncorrected_ecc=1)
+    node.xid(uuids["gpu-0"], 94)
+    node.xid(uuids["gpu-1"], 200)
+    wait_for(lambda: rig.taints("gpu-1"), "the last XID")
+    assert rig.usable() == OTHERS
+
+
+@pytest.mark.parametrize("kind", ["xid 119", "lost"])
+def test_a_fault_stays_with_its_gpu_when_the_indices_shift(rig, node, uuids, kind):
+    cause, taints = FAULTS[kind]
+    cause(node, uuids["gpu-2"])
+    wait_for(lambda: rig.taints("gpu-2") == taints, "the taint")
+    node.unplug(uuids["gpu-1"])
+    for look in (rig.scan, rig.restart):
+        look()
+        assert {name: rig.taints(name) for name in rig.snapshot.gpus} == {
+            "gpu-0": {},
+            "gpu-2": taints,
+            "gpu-3": {},
+        }
+        assert rig.snapshot.vanished == {"gpu-1"}

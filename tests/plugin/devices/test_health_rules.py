@@ -29,7 +29,7 @@ def verdict(*news, **options):
     return fault and (fault.xid, fault.unreachable)
 
 
-@pytest.mark.parametrize("xid", [8, 13, 31, 43, 45, 63, 68, 92, 94, 109, 137, 154])
+@pytest.mark.parametrize("xid", [8, 13, 31, 43, 45, 63, 68, 92, 109, 137, 154])
 def test_application_faults_contained_errors_and_advisories_change_nothing(xid):
     assert after(xid) == WELL
 
@@ -99,7 +99,8 @@ def test_clearing_by_hand_overrules_what_the_gpu_says_until_something_new_happen
     assert verdict(48, sick, BY_HAND, Vitals(1, 2, True)) == (64, False)
     assert verdict(48, sick, BY_HAND, 119) == (119, False)
     assert verdict(48, sick, BY_HAND, CLEAN, sick) == (48, False)
-    assert verdict(79, LOST, BY_HAND) == (None, True)
+    assert verdict(79, LOST, BY_HAND) == (79, True)
+    assert verdict(119, sick, SILENT, BY_HAND, sick) == (119, False)
 
 
 def test_an_ignored_xid_excuses_what_it_brings_about_and_nothing_from_before():
@@ -108,3 +109,12 @@ def test_an_ignored_xid_excuses_what_it_brings_about_and_nothing_from_before():
     assert verdict(wants_reset, 119, wants_reset, ignored=[119]) == (154, False)
     assert verdict(119, 120, ignored=[119]) == (120, False)
     assert verdict(94, wants_reset, ignored=[94]) == (154, False)
+    assert verdict(119, CLEAN, Vitals(energy=5), wants_reset, ignored=[119]) == (154, False)
+
+
+def test_a_contained_error_excuses_its_ecc_count_alone():
+    counted = Vitals(0, 1)
+    assert verdict(94) is verdict(94, counted) is None
+    assert verdict(94, Vitals(1, 1)) == (154, False)
+    assert verdict(94, counted, 95) == (95, False)
+    assert verdict(counted, 94, counted) == (48, False)

@@ -112,7 +112,7 @@ def test_clear_fault_frees_a_gpu_under_a_running_plugin(plugin, kubelet, server,
         0,
         "gpu-1 has no fault.\n",
     )
-    for device, complaint in [("gpu-2", "stays unhealthy: it is lost"), ("gpu-9", "gpu-0, gpu-1")]:
+    for device, complaint in [("gpu-2", "stays unhealthy: XID 79"), ("gpu-9", "gpu-0, gpu-1")]:
         code, output = clear_fault(plugin, device)
         assert (code, complaint in output) == (1, True)
 

@@ -43,18 +43,25 @@ def main() -> None:
     print(f"|---|{'---:|' * len(subjects)}")
     for label, columns in figures.items():
         print(
-            f"| {label} | {' | '.join(f'{statistics.median(c):.1f}' for c in columns.values())} |"
+            f"| {label} | {' | '.join(f'{statistics.median(c):.2f}' for c in columns.values())} |"
         )
 
 
 def _subjects(options: argparse.Namespace, claims: Claims, scratch: str) -> list[Subject]:
     if options.socket:
-        return [("plugin", partial(workload.measure, options.socket, options.cdi_root, claims))]
+        return [
+            (
+                "plugin",
+                partial(workload.measure, options.socket, options.cdi_root, claims, options.idle),
+            )
+        ]
     commands = [shlex.split(command) for command in options.command]
     if not commands:
         MockNode.create(scratch, {"h100": 8})
         commands = [[str(Path(sys.executable).with_name("gpu-dra")), "run", "--mock", scratch]]
-    return [(Path(c[0]).name, partial(_start_and_measure, c, claims)) for c in commands]
+    return [
+        (Path(c[0]).name, partial(_start_and_measure, c, claims, options.idle)) for c in commands
+    ]
 
 
 def _parse_options() -> argparse.Namespace:
@@ -71,13 +78,16 @@ def _parse_options() -> argparse.Namespace:
     subject.add_argument("--socket", type=Path, help="the DRA socket of a plugin that is running")
     parser.add_argument("--cdi-root", type=Path, default="/var/run/cdi", help="for --socket")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--idle", type=float, default=0, help="seconds to measure idle CPU for")
     options = parser.parse_args()
     if options.socket and not (options.socket.is_socket() and options.cdi_root.is_dir()):
         parser.error("--socket must be a running plugin's socket, and --cdi-root its CDI folder")
     return options
 
 
-def _start_and_measure(command: list[str], claims: Claims) -> Iterator[workload.Figure]:
+def _start_and_measure(
+    command: list[str], claims: Claims, idle: float
+) -> Iterator[workload.Figure]:
     # As on a node, the records are on disk and the specs in memory.
     with (
         tempfile.TemporaryDirectory(dir="/tmp") as disk,
@@ -97,7 +107,7 @@ def _start_and_measure(command: list[str], claims: Claims) -> Iterator[workload.
                 wait_for(claims.published_devices, "the plugin's slices")
                 yield "Process start to slices published (ms)", (time.perf_counter() - start) * 1000
                 dra_socket = Path(disk, DRIVER_NAME, "dra.sock")
-                yield from workload.measure(dra_socket, Path(cdi_root), claims)
+                yield from workload.measure(dra_socket, Path(cdi_root), claims, idle)
             except BaseException:
                 print(Path(log.name).read_text()[-3000:], file=sys.stderr)
                 raise

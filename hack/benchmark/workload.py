@@ -25,7 +25,9 @@ _ATTEMPTS = 5
 Figure = tuple[str, float]
 
 
-def measure(dra_socket: Path, cdi_root: Path, claims: Claims) -> Iterator[Figure]:
+def measure(
+    dra_socket: Path, cdi_root: Path, claims: Claims, idle_seconds: float
+) -> Iterator[Figure]:
     devices = claims.published_devices()
     if not devices:
         sys.exit("The plugin has published no device for this node.")
@@ -37,7 +39,7 @@ def measure(dra_socket: Path, cdi_root: Path, claims: Claims) -> Iterator[Figure
     with kubelet.Kubelet(dra_socket) as client, contextlib.ExitStack() as finally_:
         # A plugin that goes on running must not be left holding GPUs.
         finally_.callback(client.unprepare, *singles, *few, *many)
-        calls = _Calls(client)
+        calls, process = _Calls(client), _process_folder(dra_socket)
         prepare, unprepare = calls.one_by_one(singles)
         yield "One prepare (ms)", prepare
         yield "One unprepare (ms)", unprepare
@@ -49,7 +51,9 @@ def measure(dra_socket: Path, cdi_root: Path, claims: Claims) -> Iterator[Figure
         yield f"{FULL_NODE} unprepares at once (ms)", calls.unprepare(many)
         yield "Calls that failed and were sent again", calls.failures
         yield f"CDI specs for {FULL_NODE} claims (KiB)", cdi_bytes / 1024
-        yield "Resident memory afterwards (MiB)", _resident_kib(dra_socket) / 1024
+        yield "Resident memory afterwards (MiB)", _resident_kib(process) / 1024
+        if idle_seconds:
+            yield "CPU when idle (% of a core)", _idle_percent(process, client, idle_seconds)
 
 
 def _cycled(devices: list[str], count: int) -> Iterator[str]:
@@ -98,9 +102,23 @@ def _send(method: Any, requests: list[Any]) -> list[Any]:
     return [call.result() for call in calls]
 
 
-def _resident_kib(dra_socket: Path) -> int:
+def _process_folder(dra_socket: Path) -> Path:
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(str(dra_socket))
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    status = Path(f"/proc/{struct.unpack('iII', credentials)[0]}/status").read_text()
-    return int(re.findall(r"VmRSS:\s*(\d+)", status)[0])
+    return Path(f"/proc/{struct.unpack('iII', credentials)[0]}")
+
+
+def _resident_kib(process: Path) -> int:
+    return int(re.findall(r"VmRSS:\s*(\d+)", (process / "status").read_text())[0])
+
+
+def _idle_percent(process: Path, client: kubelet.Kubelet, seconds: float) -> float:
+    def nanoseconds() -> dict[Path, int]:
+        return {f: int(f.read_text().split()[0]) for f in process.glob("task/*/schedstat")}
+
+    stream, before = client.watch_health(seconds=2 * seconds), nanoseconds()
+    time.sleep(seconds)
+    used = sum(total - before.get(thread, 0) for thread, total in nanoseconds().items())
+    stream.cancel()
+    return used / seconds / 1e7

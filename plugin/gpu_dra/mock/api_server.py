@@ -108,7 +108,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         url = urllib.parse.urlsplit(self.path)
         query = dict(urllib.parse.parse_qsl(url.query))
-        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        length = int(self.headers.get("Content-Length", 0))
+        if len(content := self.rfile.read(length)) < length:
+            raise ConnectionAbortedError
+        body = json.loads(content or "{}")
         watches = self.server.watches
         self.server.requests.append((self.command, self.path))
         try:

@@ -65,13 +65,13 @@ class Kubelet:
         request = dra_pb2.NodeUnprepareResourcesRequest(claims=map(on_wire, claims))
         return dict(self.stub.NodeUnprepareResources(request, timeout=seconds).claims)
 
-    def watch_health(self, version: str = "v1alpha1") -> Any:
+    def watch_health(self, version: str = "v1alpha1", seconds: float = CALL_SECONDS) -> Any:
         """An iterator over the plugin's reports, which also has `cancel()`."""
         return self.channel.unary_stream(
             f"/{version}.DRAResourceHealth/NodeWatchResources",
             health_pb2.NodeWatchResourcesRequest.SerializeToString,
             health_pb2.NodeWatchResourcesResponse.FromString,
-        )(health_pb2.NodeWatchResourcesRequest(), timeout=CALL_SECONDS)
+        )(health_pb2.NodeWatchResourcesRequest(), timeout=seconds)
 
 
 def on_wire(claim: ClaimRef) -> dra_pb2.Claim:

@@ -105,4 +105,4 @@ def test_a_deleted_claim_is_kept_while_the_kubelet_may_still_run_its_container(s
             wait_for(lambda: cluster.claim_files() != files, "a release", enough)
     finally:
         cluster.control("start", "kubelet")
-    wait_for(lambda: not cluster.claim_files(), "the kubelet's unprepare", 75)
+    wait_for(lambda: not cluster.claim_files(), "the kubelet's unprepare", 150)

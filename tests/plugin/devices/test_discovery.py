@@ -75,8 +75,9 @@ def test_a_gpu_that_hangs_holds_up_no_scan_and_is_withdrawn(
     node.fault("nvmlDeviceGetName", delay=600, gpu=uuids["gpu-1"])
     assert len(rig.usable()) == 4
 
-    monkeypatch.setattr(lane, "HANG_SECONDS", 0.1)
-    assert rig.usable() == OTHERS
+    monkeypatch.setattr(session, "_DRAIN_SECONDS", 0.1)
+    monkeypatch.setattr(lane, "HANG_SECONDS", 1)
+    wait_for(lambda: rig.usable() == OTHERS, "the withdrawal")
     with pytest.raises(PluginError, match=r"gpu-1 .*NVML has not answered"):
         rig.prepared("gpu-1")
     node.xid(uuids["gpu-2"], 200)

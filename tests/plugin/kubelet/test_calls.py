@@ -78,7 +78,7 @@ def test_a_spec_that_cannot_be_unlinked_fails_that_claims_unprepare_alone(plugin
 
 def test_a_full_disk_is_named_with_what_to_do(plugin, kubelet, server):
     claim = server.allocate("a", "gpu-0")
-    wait_for(server.slices, "the slice")
+    wait_for(plugin.cdi_root.exists, "the CDI folder")
     (plugin.cdi_root / f"k8s.gpu.nvidia.com-claim_{claim.uid}.yaml.tmp").symlink_to("/dev/full")
     error = kubelet.prepare(claim)[claim.uid].error
     assert error.endswith(".yaml: No space left on device; free some space on that file system")

@@ -8,7 +8,7 @@ from gpu_dra.background import side_by_side
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import reading
 from gpu_dra.devices.gpu import Gpu
-from gpu_dra.devices.health import Fault
+from gpu_dra.devices.health import WELL, Fault
 from gpu_dra.devices.health_store import HealthStore
 from gpu_dra.devices.inventory import Inventory
 from gpu_dra.devices.session import Session
@@ -60,11 +60,12 @@ class Checks:
             fault = deadline.retry(lambda: self._fault_now(gpu, deadline))
         except PluginError as error:
             self.inventory.want_scan()
-            state = "lost" if reading.failure(error).lost else "not usable"
-            raise PluginError(
-                f"{device} is {state}: {error}; "
-                "check it with nvidia-smi on the node, or delete the pod to get another GPU"
-            ) from error
+            if not reading.failure(error).lost:
+                raise PluginError(
+                    f"{device} is not usable: {error}; "
+                    "check it with nvidia-smi on the node, or delete the pod to get another GPU"
+                ) from error
+            fault = WELL.after_failure(str(error), lost=True).fault
         if fault:
             raise PluginError(
                 f"{device} is unhealthy: {fault.message}; "
@@ -72,9 +73,10 @@ class Checks:
             )
 
     def _fault_now(self, gpu: Gpu, deadline: Deadline) -> Fault | None:
-        if self.store.read(gpu.uuid).health.fault:
-            self.inventory.fresh(deadline)  # It may have just been repaired.
         health = self.store.read(gpu.uuid).health
+        if health.fault:
+            self.inventory.fresh(deadline)  # It may have just been repaired.
+            health = self.store.read(gpu.uuid).health
         if health.fault:
             return health.fault
         try:

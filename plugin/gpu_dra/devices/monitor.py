@@ -55,12 +55,10 @@ class Monitor:
         with self._inventory.scanning(_scan_interval(self._inventory.snapshot)) as is_awaited:
             before = self._roster
             try:
-                self._roster = before.on(pci.bound_gpus(self._policy.host_root))
-                spared = self._to_spare()
-                scanned = self._survey(spared, thorough=is_awaited or self._roster is not before)
+                scanned, spared = self._survey(thorough=is_awaited)
                 if spared - self._to_spare():
                     # A GPU that has recovered is watched again before it is offered again.
-                    scanned = self._survey(spared := self._to_spare(), thorough=False)
+                    scanned, spared = self._survey(thorough=False)
                 if self._to_spare() != spared:
                     self._inventory.want_scan()
             except errors.EXPECTED as error:
@@ -87,18 +85,26 @@ class Monitor:
         if event:
             self._take_event(event)
 
-    def _survey(self, spared: frozenset[int], *, thorough: bool) -> Snapshot:
+    def _survey(self, *, thorough: bool) -> tuple[Snapshot, frozenset[int]]:
+        """Also gives the indices that it spared."""
+        before = self._roster
+        self._roster = before.on(pci.bound_gpus(self._policy.host_root))
+        spared = self._to_spare()
         versions, count = Deadline.after(lane.HANG_SECONDS).retry(
             lambda: self._session.ensure(spared, self._take_event)
         )
+        thorough = thorough or self._roster is not before
         readings = self._surveyor.survey(count, spared, thorough=thorough)
+        if tuple(pci.bound_gpus(self._policy.host_root)) != self._roster.bound:
+            # The indices shifted meanwhile, so a failure cannot be put down to the right GPU.
+            return self._survey(thorough=True)
         if any(map(self._shows_new_fault, readings)):
             time.sleep(_AFTER_XID_SECONDS)  # An XID that names or excuses it may be on its way.
         self._roster = roster = self._roster.after(readings)
         for entry, found in zip(roster.entries, readings, strict=True):
             if isinstance(entry, Gpu) and isinstance(found, Answered | Failed):
                 self._judge(entry, found)
-        return Snapshot(versions, found=roster.entries, vanished=roster.vanished)
+        return Snapshot(versions, found=roster.entries, vanished=roster.vanished), spared
 
     def _shows_new_fault(self, found: Reading | None) -> bool:
         if not isinstance(found, Answered):

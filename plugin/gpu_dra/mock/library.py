@@ -95,7 +95,8 @@ class Library:
         with self._guard:
             if self._current is None:
                 opened = openers.Opened(self._file.path.parent)
-                self._current = _Session(self._file.read().hardware, opened)
+                with self._file.locked():  # So that it agrees with the node's other files.
+                    self._current = _Session(self._file.read().hardware, opened)
             self._current.users += 1
             for gpu in () if flags & _NO_ATTACH else self._current.hardware.gpus:
                 self._current.opened.add(gpu.uuid)

@@ -136,15 +136,14 @@ class MockNode:
             new = Gpu(model, f"GPU-{uuid.uuid4()}", minor, address)
             state.hardware.gpus = sorted([*gpus, new], key=lambda gpu: gpu.pci_address)
             state.reset_at |= _just_reset([new])
-        # After the state, as a session that starts on seeing the files must find the GPU.
-        tree.plug(self.folder, new)
-        tree.write_nvidia_smi(self.folder, state.hardware)
+            tree.plug(self.folder, new)
+            tree.write_nvidia_smi(self.folder, state.hardware)
         return new.uuid
 
     def unplug(self, gpu_uuid: str) -> None:
         with self._file.edit() as state:
             state.hardware.gpus.remove(gpu := state.hardware.gpu(gpu_uuid))
-        tree.unplug(self.folder, gpu)
+            tree.unplug(self.folder, gpu)
 
     def swap_minors(self, one_uuid: str, other_uuid: str) -> None:
         with self._file.edit() as state:
@@ -158,7 +157,7 @@ class MockNode:
             raise PluginError(f"{version!r} is no driver version, such as 580.105.08")
         with self._file.edit() as state:
             state.hardware.driver_version = version
-        tree.write_driver(self.folder, state.hardware)
+            tree.write_driver(self.folder, state.hardware)
 
     def set_mig_mode(self, gpu_uuid: str, enabled: bool) -> None:
         with self._file.edit() as state:

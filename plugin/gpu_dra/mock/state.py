@@ -99,12 +99,17 @@ class StateFile:
 
     @contextlib.contextmanager
     def edit(self) -> Iterator[State]:
-        folder = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX)
+        with self.locked():
             state = self._decode(self.path.read_bytes())
             yield state
             self.write(state)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
         finally:
             os.close(folder)
 

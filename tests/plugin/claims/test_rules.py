@@ -121,7 +121,9 @@ class TestAFailedPrepareLeavesNothing:
 class TestHealthIsCheckedOnEveryPrepare:
     def test_a_gpu_that_was_lost_since_the_last_scan_is_refused(self, rig, node, uuids):
         node.lose(uuids["gpu-0"])
-        with pytest.raises(PluginError, match=f"gpu-0 \\({uuids['gpu-0']}\\) is lost"):
+        with pytest.raises(
+            PluginError, match=f"gpu-0 \\({uuids['gpu-0']}\\) is unhealthy: it is lost"
+        ):
             rig.prepared("gpu-1", "gpu-0")
 
     @pytest.mark.parametrize("restart", [False, True])

@@ -31,7 +31,7 @@ def test_a_fault_blocks_its_gpu_alone_outlasts_a_restart_and_ends_with_a_reset(
 
     cause(node, uuids["gpu-1"])
 
-    with pytest.raises(PluginError, match=r"gpu-1 .* is (unhealthy|lost)"):
+    with pytest.raises(PluginError, match=r"gpu-1 .* is unhealthy"):
         rig.prepare(running)
     wait_for(lambda: rig.taints("gpu-1") == taints, "the taint")
     assert rig.usable() == OTHERS
@@ -126,6 +126,25 @@ def test_pods_are_evicted_only_if_the_operator_asks(rig, node, uuids, evict, eff
     node.lose(uuids["gpu-0"])
     [taint] = offer.devices(rig.scan(), evict=evict)[0].taints
     assert (taint.key, taint.effect) == ("gpu.nvidia.com/gpu-lost", effect)
+
+
+def test_a_lost_gpu_keeps_its_name_when_another_goes_in_the_middle_of_a_scan(
+    rig, node, uuids, monkeypatch
+):
+    node.lose(uuids["gpu-2"])
+    rig.scan(), rig.scan()
+    rig.stop()
+    ensure = rig.core.session.ensure
+
+    def unplug_first(*arguments):
+        monkeypatch.undo()
+        node.unplug(uuids["gpu-1"])
+        return ensure(*arguments)
+
+    monkeypatch.setattr(rig.core.session, "ensure", unplug_first)
+    rig.core.inventory.want_scan()
+    rig.core.scan()
+    assert (rig.taints("gpu-2"), rig.snapshot.vanished) == ({"gpu-lost": ""}, {"gpu-1"})
 
 
 def test_a_contained_error_does_not_block_by_its_ecc_count(rig, node, uuids):

@@ -40,6 +40,7 @@ class Rig:
         )
         self.allocations = {}
         self.api_is_up = True
+        self.delete_deployment = lambda name: None
         self.before_fetch = lambda claim: None
         self._names = (f"claim-{n}" for n in range(10**6))
         self._threads = []
@@ -48,9 +49,10 @@ class Rig:
     def restart(self, **settings):
         self.stop()
         self.settings = dataclasses.replace(self.settings, **settings)
-        self.core = core = Core(self.settings, self, self._examine)
+        self.core = core = Core(self.settings, self, self._examine, self._delete_deployment)
         self.lifecycle, self.ledger = core.lifecycle, core.lifecycle.ledger
         core.recover()
+        core.inventory.want_scan()
         core.scan()
         self._stopping = stopping = threading.Event()
 
@@ -161,6 +163,9 @@ class Rig:
         if not self.api_is_up:
             raise PassingError("the API server is unreachable")
         return not claim.name or claim.uid not in self.allocations
+
+    def _delete_deployment(self, name, deadline):
+        self.delete_deployment(name)
 
     def _examine(self, scope, index):
         """A child process for each look would make these tests slow. Others test that one."""

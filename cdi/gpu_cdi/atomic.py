@@ -32,11 +32,11 @@ def holds(path: str | Path, content: bytes) -> bool:
         return False
 
 
-def write(path: str | Path, content: bytes) -> None:
+def write(path: str | Path, content: bytes, mode: int | None = None) -> None:
     """Leave a file that is right alone: each change makes runtimes re-read every spec."""
     # In the same folder: a runtime rescans when a name is renamed away, not when one appears.
     temporary = f"{path}{TEMPORARY_SUFFIX}"
-    if holds(path, content):
+    if holds(path, content) and (mode is None or os.stat(path).st_mode & 0o777 == mode):
         _unlink(temporary)
         return
     try:
@@ -45,6 +45,8 @@ def write(path: str | Path, content: bytes) -> None:
         except FileNotFoundError:
             os.makedirs(os.path.dirname(path), exist_ok=True)
             _write_plainly(temporary, content)
+        if mode is not None:
+            os.chmod(temporary, mode)
         os.replace(temporary, path)
     except OSError as error:
         with contextlib.suppress(OSError):

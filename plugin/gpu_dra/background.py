@@ -43,8 +43,17 @@ class Background:
     def stop(self, status: int = 0) -> None:
         self._statuses.put(status)
 
-    def wait(self) -> int:
-        """Block until `stop`, and give the process's exit status."""
+    def is_stopped_within(self, seconds: float) -> bool:
+        """For the thread that will call `wait`."""
+        try:
+            self._statuses.put(self._statuses.get(timeout=seconds))
+        except queue.Empty:
+            return False
+        return True
+
+    def wait(self, finish: Callable[[], None] = lambda: None) -> int:
+        """Block until `stop`, and give the exit status. The threads still run during `finish`."""
         status = self._statuses.get()
+        finish()
         self.stopping.set()
         return status

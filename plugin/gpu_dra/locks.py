@@ -16,9 +16,23 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gpu_dra.deadline import Deadline
+from gpu_dra.errors import PluginError
 
 _FLOCK = struct.Struct("hhqqi0q")  # Type, whence, start, length, PID, padding.
 _POLL_SECONDS = 0.005
+
+
+class LockError(PluginError):
+    pass
+
+
+def is_held(plugin_folder: Path, name: str) -> bool:
+    """By any process. It only reads."""
+    with contextlib.suppress(FileNotFoundError), (plugin_folder / "locks").open("rb") as file:
+        question = _FLOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, _offset(name), 1, 0)
+        state: int = _FLOCK.unpack(fcntl.fcntl(file, fcntl.F_OFD_GETLK, question))[0]
+        return state != fcntl.F_UNLCK
+    return False
 
 
 class Locks:
@@ -35,7 +49,10 @@ class Locks:
     def hold(self, names: Iterable[str], deadline: Deadline) -> Iterator[None]:
         with contextlib.ExitStack() as held:
             for name in sorted(set(names)):
-                self._take(name, deadline, held)
+                try:
+                    self._take(name, deadline, held)
+                except PluginError as error:
+                    raise LockError(str(error)) from error
             yield
 
     def seize(self, name: str) -> bool:
@@ -46,13 +63,16 @@ class Locks:
             return False
         return True
 
+    def give_up(self, name: str) -> None:
+        self._set_byte(_offset(name), fcntl.F_UNLCK)
+
     def _take(self, name: str, deadline: Deadline, held: contextlib.ExitStack) -> None:
         with self._table_guard:
             lock = self._table.setdefault(name, threading.Lock())
         deadline.wait(lambda seconds: lock.acquire(timeout=seconds), f"other work on {name}")
         held.callback(lock.release)
         deadline.wait(lambda _: self._poll(name), f"another plugin's work on {name}")
-        held.callback(self._set_byte, _offset(name), fcntl.F_UNLCK)
+        held.callback(self.give_up, name)
 
     def _poll(self, name: str) -> bool:
         # The blocking form of the call cannot time out.

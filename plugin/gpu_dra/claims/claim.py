@@ -53,3 +53,27 @@ class Allocation(msgspec.Struct, frozen=True):
 
     results: tuple[Result, ...] = ()
     config: tuple[Config, ...] = ()
+    pods: dict[str, str] = {}
+    """The names of those that the claim was reserved for, by UID."""
+
+
+class _Allocated(msgspec.Struct, frozen=True):
+    devices: Allocation = msgspec.field(default_factory=Allocation)
+
+
+class _Consumer(msgspec.Struct, frozen=True):
+    resource: str = ""
+    name: str = ""
+    uid: str = ""
+
+
+class ClaimStatus(msgspec.Struct, frozen=True, rename="camel"):
+    allocation: _Allocated | None = None
+    reserved_for: tuple[_Consumer, ...] | None = None
+
+    @property
+    def allocated(self) -> Allocation | None:
+        if self.allocation is None:
+            return None
+        pods = {one.uid: one.name for one in self.reserved_for or () if one.resource == "pods"}
+        return msgspec.structs.replace(self.allocation.devices, pods=pods)

@@ -45,6 +45,12 @@ class MigSharing(_Strict, frozen=True):
 class GpuSharing(MigSharing, frozen=True):
     time_slicing_config: TimeSlicingConfig | None = None
 
+    @property
+    def interval(self) -> str | None:
+        """None under another strategy."""
+        named = self.time_slicing_config and self.time_slicing_config.interval
+        return (named or "Default") if self.strategy == "TimeSlicing" else None
+
 
 class Iommu(_Strict, frozen=True):
     backend_policy: Literal["LegacyOnly", "PreferIommuFD"] | None = None

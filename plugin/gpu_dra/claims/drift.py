@@ -16,7 +16,7 @@ from gpu_dra.devices.hardware import GoneError
 from gpu_dra.devices.target import Target
 from gpu_dra.events import Events
 
-_BROKEN = "it was destroyed, or its CDI spec removed; delete its pods"
+BROKEN = "it was destroyed, or its CDI spec removed; delete its pods"
 
 
 class Drift:
@@ -59,7 +59,7 @@ class Drift:
                 # It may be in the middle of its unprepare.
                 if (record := self._ledger.read(uid)) and self._ledger.is_prepared(uid):
                     broken += (part.device for part in record.parts if part.slices)
-        self.troubles = dict.fromkeys(broken, _BROKEN)
+        self.troubles = dict.fromkeys(broken, BROKEN)
 
     def _differences(self, uid: str, deadline: Deadline) -> list[str]:
         annotations = WriteSpec(uid, self._node.site.cdi_root).stored_annotations() or {}

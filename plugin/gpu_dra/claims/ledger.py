@@ -77,8 +77,10 @@ class Ledger:
         return {name.partition(".")[0] for name in atomic.names(self._claims)}.union(*holds)
 
     def prepared_uids(self) -> set[str]:
-        parts = (name.partition(".") for name in atomic.names(self._claims))
-        return {uid for uid, _, suffix in parts if suffix == "json"}
+        return self._uids_with("json")
+
+    def unfinished_uids(self) -> set[str]:
+        return self._uids_with("unfinished.json")
 
     def write(self, record: Record, *, prepared: bool) -> None:
         uid = record.claim.uid
@@ -109,6 +111,10 @@ class Ledger:
             atomic.remove(self._hold(gpu_uuid, uid))
         for file in (self._damaged(uid), self._prepared(uid), self._unfinished(uid)):
             atomic.remove(file)
+
+    def _uids_with(self, suffix: str) -> set[str]:
+        parts = (name.partition(".") for name in atomic.names(self._claims))
+        return {uid for uid, _, rest in parts if rest == suffix}
 
     def _link_holds(self, record: Record, file: str) -> None:
         for gpu_uuid in record.held:

@@ -9,6 +9,7 @@ from gpu_dra.claims import plan
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.claims.departures import ClaimSource, Departures
 from gpu_dra.claims.holders import HeldError, Holders
+from gpu_dra.claims.inherit import plan as inherited
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.claims.plan import Plan
 from gpu_dra.claims.recall import Recall
@@ -47,9 +48,14 @@ class Lifecycle:
                 earlier = None
             names = {result.device for result in allocation.results}
             snapshot = self.node.checks.snapshot_with(names, deadline)
-            planned = plan.plan(claim, allocation, snapshot, self.node.site, earlier)
+            if earlier and earlier.is_inherited:
+                planned = inherited.again(claim, allocation, snapshot, self.node.site, earlier)
+            else:
+                planned = plan.plan(claim, allocation, snapshot, self.node.site, earlier)
             if earlier:
                 plan.check_unchanged(earlier, planned.record)
+            else:
+                self.node.checks.require_untaken(planned.devices)
             deadline.retry(lambda: self._take(planned, earlier, deadline))
             return planned.record.grants
 

@@ -56,34 +56,24 @@ def plan(
     wants = [_want(one, how.terms) for one, how in arranged]
     parts = tuple(want.part for want in wants if want.part.size or want.part.share)
     edits = {_key(one): how.edits for one, how in arranged}
-    in_spec = {
-        _key(one): SpecDevice(
-            Target.of(one.device), one.result.share_id, edits.get(_key(one), NO_EDITS)
-        )
+    in_spec: dict[tuple[str, str | None], SpecDevice] = {}
+    for one in uses:
+        # A device's first share has the Go plugin's name, which the kubelet keeps over a reboot.
+        is_further = any(name == one.device.name for name, _ in in_spec)
+        suffix = one.result.share_id if is_further else None
+        device = SpecDevice(Target.of(one.device), suffix, edits.get(_key(one), NO_EDITS))
+        in_spec.setdefault(_key(one), device)
+    grants = tuple(
+        Grant.of(one.result, one.device.gpu.uuid, in_spec[_key(one)].cdi_ids(claim.uid))
         for one in uses
-    }
-    grants = tuple(_grant(one, in_spec[_key(one)].cdi_ids(claim.uid)) for one in uses)
-
+    )
     sharing_steps = (step for _, how in arranged for step in how.steps)
     changes = in_order([*mig.steps(claim.uid, devices), *sharing_steps])
     annotations = label.write(claim, grants, parts)
     spec = WriteSpec(claim.uid, site.cdi_root, tuple(in_spec.values()), annotations)
     held = tuple(dict.fromkeys(device.gpu.uuid for device in devices))
-    record = Record(FORMAT_VERSION, claim, held, grants, (*changes, spec), parts)
+    record = Record(FORMAT_VERSION, claim, held, grants, (*changes, spec), parts, allocation.pods)
     return Plan(record, devices, wants)
-
-
-def _grant(one: Use, cdi_ids: tuple[str, ...]) -> Grant:
-    result = one.result
-    return Grant(
-        # The kubelet matches a container's request against this, and strips nothing.
-        request=result.request.partition("/")[0],
-        device=result.device,
-        gpu_uuid=one.device.gpu.uuid,
-        admin_access=bool(result.admin_access),
-        cdi_ids=cdi_ids,
-        share_id=result.share_id,
-    )
 
 
 def _want(one: Use, terms: str) -> Want:
@@ -110,8 +100,12 @@ def check_unchanged(prepared: Record, planned: Record) -> None:
 
 def outdated_steps(prepared: Record, planned: Record) -> list[RecordedStep]:
     """Those that changed settings have replaced. A rebuilt record's steps are only a guess."""
+    # A spec is replaced in one go, as a container may be restarting.
+    files = {step.file for step in planned.steps if isinstance(step, WriteSpec)}
     return [
-        step for step in reversed(prepared.steps) if prepared.grants and step not in planned.steps
+        step
+        for step in reversed(prepared.steps if prepared.grants else ())
+        if step not in planned.steps and not (isinstance(step, WriteSpec) and step.file in files)
     ]
 
 

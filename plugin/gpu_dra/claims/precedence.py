@@ -7,7 +7,7 @@ from gpu_dra import DRIVER_NAME
 from gpu_dra.claims import config
 from gpu_dra.claims.claim import Allocation, Result
 from gpu_dra.claims.config import ConfigError, DeviceConfig
-from gpu_dra.devices.allocatable import Allocatable
+from gpu_dra.devices.allocatable import gpu_name
 
 
 class Entry(NamedTuple):
@@ -29,14 +29,14 @@ def decode_all(allocation: Allocation) -> list[Entry]:
     return entries[::-1]
 
 
-def winner(entries: list[Entry], result: Result, device: Allocatable) -> Entry | None:
+def winner(entries: list[Entry], result: Result) -> Entry | None:
     """Configs are not merged. One that names no request holds only for devices of its kind."""
-    kind = "MigDeviceConfig" if device.partition else "GpuConfig"
+    kind = "GpuConfig" if gpu_name(result.device) == result.device else "MigDeviceConfig"
     for entry in entries:
         is_named = bool({result.request, result.request.partition("/")[0]} & {*entry.requests})
         if entry.config.kind == kind and (is_named or not entry.requests):
             return entry
         if is_named:
-            problem = f"{entry.config.kind} does not fit {device.name}; allowed: {kind}"
+            problem = f"{entry.config.kind} does not fit {result.device}; allowed: {kind}"
             raise ConfigError(f"{entry.path}.kind", problem)
     return None

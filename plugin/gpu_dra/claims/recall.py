@@ -1,6 +1,7 @@
 """Gives a claim's record, rebuilt from what is on the node if it is lost or damaged."""
 
 import dataclasses
+from collections.abc import Callable
 
 import msgspec
 
@@ -19,6 +20,8 @@ class Recall:
     journal: Journal
     cdi_root: str
     events: Events
+    inherit: Callable[[str], Record | None]
+    """Writes the record anew if the claim is the Go plugin's."""
 
     def __call__(self, uid: str) -> Record | None:
         """None if the node has no trace of the claim. The caller holds the claim's lock."""
@@ -33,6 +36,8 @@ class Recall:
         annotations, held = spec.stored_annotations(), self.ledger.gpus_held_by(uid)
         if damage is None and annotations is None and not held:
             return None
+        if record := self.inherit(uid):
+            return record
         claim, held = label.claim(uid, annotations or {}), held | label.held(annotations or {})
         steps, parts = (*self._journaled(uid, held), spec), label.parts(annotations or {})
         record = Record(FORMAT_VERSION, claim, tuple(sorted(held)), (), steps, parts)

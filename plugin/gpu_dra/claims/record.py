@@ -5,7 +5,8 @@ from collections.abc import Iterable
 
 import msgspec
 
-from gpu_dra.claims.claim import ClaimRef
+from gpu_dra.claims.claim import ClaimRef, Result
+from gpu_dra.claims.inherit.steps import InCheckpoint, MpsDeployment
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.devices.compute_mode import SetComputeMode
 from gpu_dra.devices.mig import EnableMig, MakeInstance
@@ -15,13 +16,23 @@ from gpu_dra.devices.time_slice import SetTimeSlice
 FORMAT_VERSION = 1
 
 # Every kind of step, in the order in which they are applied. The `kind` field tells them apart.
-RecordedStep = EnableMig | MakeInstance | SetComputeMode | SetTimeSlice | JoinMps | WriteSpec
+RecordedStep = (
+    InCheckpoint
+    | EnableMig
+    | MakeInstance
+    | SetComputeMode
+    | SetTimeSlice
+    | JoinMps
+    | MpsDeployment
+    | WriteSpec
+)
 
 
 def in_order(steps: Iterable[RecordedStep]) -> tuple[RecordedStep, ...]:
     """Each once."""
     kinds = typing.get_args(RecordedStep)
-    return tuple(sorted(dict.fromkeys(steps), key=lambda step: kinds.index(type(step))))
+    unique = {repr(step): step for step in steps}.values()  # Not all can be hashed.
+    return tuple(sorted(unique, key=lambda step: kinds.index(type(step))))
 
 
 class Grant(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -33,6 +44,12 @@ class Grant(msgspec.Struct, frozen=True, omit_defaults=True):
     admin_access: bool
     cdi_ids: tuple[str, ...]
     share_id: str | None = None
+
+    @classmethod
+    def of(cls, result: Result, gpu_uuid: str, cdi_ids: tuple[str, ...]) -> typing.Self:
+        # The kubelet matches a container's request against this, and strips nothing.
+        request, is_admin = result.request.partition("/")[0], bool(result.admin_access)
+        return cls(request, result.device, gpu_uuid, is_admin, cdi_ids, result.share_id)
 
 
 class Share(msgspec.Struct, frozen=True):
@@ -68,6 +85,12 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     steps: tuple[RecordedStep, ...]
     parts: tuple[Part, ...] = ()
     """A GPU that has none here is held whole."""
+    pods: dict[str, str] = {}
+    """Names by UID, as of the last prepare."""
+
+    @property
+    def is_inherited(self) -> bool:
+        return any(isinstance(step, InCheckpoint) for step in self.steps)
 
     def slices_on(self, gpu_uuid: str) -> list[range | None]:
         """None stands for the whole GPU."""

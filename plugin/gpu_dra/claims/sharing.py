@@ -58,19 +58,19 @@ def _arrange(claim_uid: str, use: Use, uses: Sequence[Use], site: Site) -> Arran
     if sharing.strategy == "MPS":
         group = [other for other in uses if other.entry is use.entry]
         return _with_mps(claim_uid, use, group, sharing.mps_config or MpsConfig(), site)
-    if not isinstance(sharing, GpuSharing):
+    if not (isinstance(sharing, GpuSharing) and sharing.interval):
         return Arrangement()  # A partition has no time slice of its own.
-    uuid, slicing = use.device.gpu.uuid, sharing.time_slicing_config
-    interval = (slicing and slicing.interval) or "Default"
+    return with_time_slice(claim_uid, use.device.gpu.uuid, sharing.interval)
+
+
+def with_time_slice(claim_uid: str, gpu_uuid: str, interval: str) -> Arrangement:
     steps = (
-        SetComputeMode(claim_uid, uuid, compute_mode.DEFAULT),
-        SetTimeSlice(claim_uid, uuid, interval),
+        SetComputeMode(claim_uid, gpu_uuid, compute_mode.DEFAULT),
+        SetTimeSlice(claim_uid, gpu_uuid, interval),
     )
-    return (
-        Arrangement(steps)
-        if interval == "Default"
-        else Arrangement(steps, terms=f"time slice {interval}")
-    )
+    if interval == "Default":
+        return Arrangement(steps)
+    return Arrangement(steps, terms=f"time slice {interval}")
 
 
 def _with_mps(

@@ -8,10 +8,10 @@ from gpu_dra import errors, log
 from gpu_dra.boot import Boot
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.claims.drift import Drift
+from gpu_dra.claims.kubelet_state import KubeletState
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.claims.lifecycle import UNDO_SECONDS, Lifecycle
 from gpu_dra.claims.record import Record
-from gpu_dra.claims.witnesses import Witnesses
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import claim_spec
 from gpu_dra.errors import PassingError
@@ -28,13 +28,13 @@ class Sweep:
     """One thread calls it."""
 
     def __init__(
-        self, lifecycle: Lifecycle, boot: Boot, witnesses: Witnesses, events: Events
+        self, lifecycle: Lifecycle, boot: Boot, kubelet: KubeletState, events: Events
     ) -> None:
         self._lifecycle = lifecycle
         self._ledger = lifecycle.ledger
         self._node = lifecycle.node
         self._boot = boot
-        self._witnesses = witnesses
+        self._kubelet = kubelet
         self._events = events
         self._next_audit = 0.0
         self._unasked: set[str] = set()
@@ -104,7 +104,7 @@ class Sweep:
         departures = self._lifecycle.departures
         self._unasked &= uids
         suspects = self._unasked | departures.among(uids)
-        in_use = self._witnesses.in_use(suspects) if suspects else set()
+        in_use = self._kubelet.in_use(suspects) if suspects else set()
         self._unasked -= in_use
         for uid in suspects - in_use:
             with self._trying(uid, but=PassingError):  # If the API is down, the turn ends here.
@@ -115,7 +115,7 @@ class Sweep:
 
     def _is_abandoned(self, record: Record) -> bool:
         # The API server cannot be asked by UID alone, so then only the kubelet's word frees a GPU.
-        if not record.claim.name and record.held and not self._witnesses.sees_kubelet():
+        if not record.claim.name and record.held and not self._kubelet.is_visible():
             return False
         deadline = Deadline.after(UNDO_SECONDS)
         if record.claim.uid in self._unasked:

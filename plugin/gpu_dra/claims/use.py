@@ -35,21 +35,21 @@ def of(
     entries, uses = precedence.decode_all(allocation), []
     for result in allocation.results:
         device = snapshot.device(result.device)
-        entry = None if result.admin_access else precedence.winner(entries, result, device)
+        entry = None if result.admin_access else precedence.winner(entries, result)
         capacity = shares.capacity(device.capacity) if shares else device.capacity
-        uses.append(Use(result, device, entry, _amounts(result), kept.get(device.name, capacity)))
+        uses.append(Use(result, device, entry, amounts(result), kept.get(device.name, capacity)))
     return uses
 
 
-def _amounts(result: Result) -> dict[str, int]:
+def amounts(result: Result) -> dict[str, int]:
     if result.share_id is None:
         return {}
     if not UID.fullmatch(result.share_id):
         raise PluginError(f"{result.share_id!r} is not a share ID that Kubernetes makes")
-    amounts = {}
+    found = {}
     for name, text in (result.consumed_capacity or {}).items():
         if (amount := quantity.parse(text)) is None or amount < 0:
             raise PluginError(f"its share of {result.device} has {text!r} of {name!r}")
         if amount:
-            amounts[name] = amount
-    return amounts
+            found[name] = amount
+    return found

@@ -2,7 +2,6 @@
 
 import click
 
-from gpu_dra.boot import Boot
 from gpu_dra.cli.settings import Settings
 from gpu_dra.devices import pci
 from gpu_dra.devices.gpu import Gpu
@@ -15,9 +14,7 @@ from gpu_dra.locks import Locks
 
 def run(settings: Settings, device: str) -> None:
     folder = settings.plugin_folder
-    boot = Boot.current(folder, settings.machine.roots.host)
-    if not boot.folder.is_dir():
-        boot = _only_mock_boot(boot)
+    boot = settings.stored_boot()
     store = HealthStore(boot.folder, Locks(folder), Events())
     gpu = _find(store.roster().gpus, device)
     if (before := store.read(gpu.uuid).health.fault) is None:
@@ -36,17 +33,6 @@ def run(settings: Settings, device: str) -> None:
         click.echo(
             f"This overrules the GPU, which still says: {'; '.join(after.symptoms.values())}."
         )
-
-
-def _only_mock_boot(boot: Boot) -> Boot:
-    """A mock node has its own boot id, and its faults can be cleared without naming it."""
-    folders = boot.earlier()
-    if len(folders) == 1 and Boot(folders[0]).machines() - {"host"}:
-        return Boot(folders[0])
-    raise PluginError(
-        f"no plugin has run on {boot.folder.parent.parent} since this boot; "
-        "pass the plugin's --kubelet-plugins-directory-path"
-    )
 
 
 def _find(gpus: list[Gpu], device: str) -> Gpu:

@@ -1,21 +1,26 @@
 """Wires together the parts that need no socket and no API server."""
 
 import functools
+import time
 from collections.abc import Callable
-from pathlib import Path
 
+from gpu_dra import log
 from gpu_dra.boot import Boot
 from gpu_dra.claims.departures import ClaimSource, Departures
 from gpu_dra.claims.holders import Holders
+from gpu_dra.claims.inherit import checkpoint
+from gpu_dra.claims.inherit.takeover import Takeover
+from gpu_dra.claims.kubelet_state import KubeletState
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.claims.lifecycle import Lifecycle
 from gpu_dra.claims.recall import Recall
 from gpu_dra.claims.sweep import Sweep
-from gpu_dra.claims.witnesses import Witnesses
 from gpu_dra.cli import gates
 from gpu_dra.cli.settings import Settings
-from gpu_dra.devices import mps, offer
+from gpu_dra.deadline import Deadline
+from gpu_dra.devices import hook, lane, mps, offer
 from gpu_dra.devices.checks import Checks
+from gpu_dra.devices.device_plugin import DevicePlugin
 from gpu_dra.devices.driver_spec import DriverSpec
 from gpu_dra.devices.hardware import Hardware
 from gpu_dra.devices.health_store import HealthStore
@@ -32,7 +37,11 @@ from gpu_dra.locks import Locks
 
 class Core:
     def __init__(
-        self, settings: Settings, source: ClaimSource, examine: Callable[[Scope, int], Reading]
+        self,
+        settings: Settings,
+        source: ClaimSource,
+        examine: Callable[[Scope, int], Reading],
+        delete_deployment: Callable[[str, Deadline], None],
     ) -> None:
         machine, folder = settings.machine, settings.plugin_folder
         roots, cdi_root = machine.roots, str(settings.cdi_root)
@@ -54,9 +63,10 @@ class Core:
         policy = Policy(scope, settings.additional_xids_to_ignore, ledger.is_held, troubles)
         self.monitor = Monitor(self.inventory, self.session, surveyor, self.health, policy)
 
-        hook = str(settings.nvidia_cdi_hook_path) if settings.nvidia_cdi_hook_path else None
-        self.driver_spec = DriverSpec(cdi_root, roots, hook, self.locks)
-        checks = Checks(self.inventory, self.session, surveyor, self.health, journal)
+        hook_path = str(settings.hook_path) if settings.hook_path else None
+        self.driver_spec = DriverSpec(cdi_root, roots, hook_path, self.locks)
+        self._device_plugin = rival = DevicePlugin(settings.kubelet_roots)
+        checks = Checks(self.inventory, self.session, surveyor, self.health, journal, rival)
         hardware = Hardware(self.inventory, self.session, surveyor)
         site = Site(cdi_root, str(settings.mps_folder), boot.id, settings.consumable_shares)
         node = Node(
@@ -68,27 +78,60 @@ class Core:
             site,
             roots,
             self.driver_spec,
+            delete_deployment,
         )
-        recall = Recall(ledger, journal, cdi_root, self.events)
+        kubelet, file = KubeletState(settings.kubelet_roots), folder / checkpoint.NAME
+        self._takeover = Takeover(
+            node, ledger, self.locks, kubelet, self.events, file, settings.inherit_dynamic_mig
+        )
+        recall = Recall(ledger, journal, cdi_root, self.events, self._takeover.adopt)
         holders = Holders(ledger, allows_shares=site.shares is not None)
         self.lifecycle = Lifecycle(
             node, ledger, holders, recall, self.locks, source, Departures(source)
         )
 
-        kubelet_root = settings.kubelet_plugins_directory_path.parent
-        places = (kubelet_root, Path(f"{roots.host}/{kubelet_root}"))
-        self.sweep = Sweep(self.lifecycle, boot, Witnesses(places, folder), self.events)
+        self.sweep = Sweep(self.lifecycle, boot, kubelet, self.events)
         self._terms = offer.Terms(settings.evict_on_fault, site.shares)
+        self._settings = settings
+        self._announced: dict[str, str] = {}
 
     def offer(self, kept: offer.Kept) -> offer.Offer | None:
-        return offer.offer(
-            self.inventory.snapshot, self._terms, kept, self.lifecycle.holders.in_shares
-        )
+        snapshot, in_shares = self.inventory.snapshot, self.lifecycle.holders.in_shares
+        taken = self._device_plugin.taken(snapshot.gpus.values())
+        return offer.offer(snapshot, self._terms, kept, in_shares, taken)
+
+    def taken(self) -> dict[str, str]:
+        return self._device_plugin.taken(self.inventory.snapshot.gpus.values())
 
     def recover(self) -> None:
+        settings = self._settings
+        source, target = settings.nvidia_cdi_hook_source, settings.hook_path
+        if source and target and not settings.nvidia_cdi_hook_path:
+            hook.install(source, target, self.locks)
         self.health.remove_temporary_files()
+        self._takeover.run(self._scan_all)
         self.sweep.recover()
 
     def scan(self) -> None:
         self.monitor.scan()
         self.driver_spec.follow(self.inventory.snapshot)
+
+    def look_for_device_plugin(self) -> None:
+        """One thread calls it."""
+        before, self._announced = self._announced, self.taken()
+        for reason in set(self._announced.values()) - set(before.values()):
+            names = ",".join(sorted(name for name, why in self._announced.items() if why == reason))
+            log.error("GPUs are not offered", devices=names, reason=reason)
+            self.events.warning("RivalPlugin", f"{names} not offered: {reason}")
+        if freed := sorted(before.keys() - self._announced.keys()):
+            log.info("the device plugin no longer has these GPUs", devices=",".join(freed))
+        if before != self._announced:
+            self.inventory.wake_listeners()
+
+    def _scan_all(self) -> None:
+        """While no other thread scans."""
+        end = time.monotonic() + lane.HANG_SECONDS
+        self.inventory.want_scan()
+        self.scan()
+        while self.inventory.snapshot.is_pending and time.monotonic() < end:
+            self.scan()

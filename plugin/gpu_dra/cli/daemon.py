@@ -2,8 +2,8 @@
 
 import contextlib
 import threading
+from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 from gpu_dra import log
 from gpu_dra.background import Background
@@ -11,27 +11,37 @@ from gpu_dra.claims.sweep import SWEEP_SECONDS
 from gpu_dra.cli import examine
 from gpu_dra.cli.core import Core
 from gpu_dra.cli.settings import Settings
-from gpu_dra.cluster import node_events
+from gpu_dra.cli.standby import Standby
+from gpu_dra.cluster import deployments, node_events
 from gpu_dra.cluster.api import Api
 from gpu_dra.cluster.claims import ClaimReader
 from gpu_dra.cluster.publisher import Publisher
 from gpu_dra.cluster.watch import SliceWatch
-from gpu_dra.kubelet import servers
-from gpu_dra.kubelet.sockets import Sockets
+from gpu_dra.kubelet import dra, servers
+from gpu_dra.kubelet.sockets import Registered, Sockets
 
 # Between two rounds of a loop, however often it is woken.
 _PAUSE_SECONDS = 0.05
 
 
 def serve(settings: Settings, background: Background) -> int:
-    name, stopping, registered = settings.node_name, background.stopping, threading.Event()
+    name, stopping, is_serving = settings.node_name, background.stopping, threading.Event()
     registry = settings.kubelet_registrar_directory_path
     sockets = Sockets.under(registry, settings.plugin_folder, settings.pod_uid)
-    sockets.check_free()
+    sockets.check_lengths()
     api = Api(settings.kubeconfig)
-    in_child = partial(examine.in_child, settings.machine)
-    core = Core(settings, ClaimReader(api, name), in_child)
-    take_lead = partial(core.locks.seize, "the slices")
+    core = Core(
+        settings,
+        ClaimReader(api, name),
+        partial(examine.in_child, settings.machine),
+        partial(deployments.delete, api, settings.namespace),
+    )
+    sockets.reserve(core.locks)
+    registered, standby = Registered(sockets, core.locks), Standby(sockets, core.events, background)
+
+    def take_lead() -> bool:
+        return not sockets.rival() and core.locks.seize("the slices")
+
     publisher = Publisher(api, name, core.offer, take_lead, registered)
     watch = SliceWatch(api, name, publisher.doubt)
 
@@ -39,36 +49,70 @@ def serve(settings: Settings, background: Background) -> int:
         sockets.remove_dead_ones(core.locks)
         core.sweep.turn()
 
-    _check_hook(settings)
-    core.recover()
+    def look_for_rivals() -> None:
+        standby.step_down_for_rival()
+        core.look_for_device_plugin()
+
+    def is_alive() -> bool:
+        return not stopping.is_set() and (not is_serving.is_set() or sockets.exist())
 
     with contextlib.ExitStack() as running:
         running.enter_context(core.inventory.notifying(publisher.woken))
-        if settings.healthcheck_port >= 0:
-            from gpu_dra.kubelet import probes
-
-            probing = probes.serve(
-                settings.healthcheck_port,
-                is_alive=lambda: not stopping.is_set() and sockets.exist(),
-                is_ready=lambda: registered.is_set() and publisher.is_published,
-            )
-            running.enter_context(probing)
-        running.enter_context(servers.serve(sockets, core.lifecycle, registered))
+        running.enter_context(
+            _probes(settings, is_alive, lambda: registered.is_set() and publisher.is_published)
+        )
+        meter = _serve_metrics(settings, core, publisher, registered, standby)
+        background.repeat("events", partial(node_events.send_next, api, name, core.events))
+        if not standby.wait_for_turn():
+            return background.wait()
+        _check_hook(settings)
+        core.recover()
+        finish = running.enter_context(servers.serve(sockets, core.lifecycle, registered, meter))
+        is_serving.set()
         log.info("serving", node=name, socket=sockets.dra, driver_root=settings.machine.driver_root)
-
         background.repeat("scan", core.scan, _PAUSE_SECONDS)
         background.repeat("xids", core.monitor.hear_event)
         background.repeat("publish", partial(publisher.turn, stopping), _PAUSE_SECONDS)
         background.repeat("watch", partial(watch.turn, stopping), _PAUSE_SECONDS)
-        background.repeat("events", partial(node_events.send_next, api, name, core.events))
         background.repeat("sweep", sweep, SWEEP_SECONDS)
-        return background.wait()
+        background.repeat("rivals", look_for_rivals, SWEEP_SECONDS)
+        return background.wait(finish)
+
+
+def _probes(
+    settings: Settings, is_alive: Callable[[], bool], is_ready: Callable[[], bool]
+) -> contextlib.AbstractContextManager[None]:
+    if settings.healthcheck_port < 0:
+        return contextlib.nullcontext()
+    from gpu_dra.kubelet import probes
+
+    return probes.serve(settings.healthcheck_port, is_alive=is_alive, is_ready=is_ready)
+
+
+def _serve_metrics(
+    settings: Settings,
+    core: Core,
+    publisher: Publisher,
+    registered: threading.Event,
+    standby: Standby,
+) -> dra.Meter:
+    if settings.http_endpoint is None:
+        return lambda *_: contextlib.nullcontext()
+    from gpu_dra.metrics import calls, endpoint, state
+
+    def rivals() -> dict[str, bool]:
+        return {"dra_plugin": standby.is_waiting, "device_plugin": bool(core.taken())}
+
+    counted = calls.Calls()
+    observed = state.State(core.lifecycle, publisher, registered, counted.preparing, rivals)
+    endpoint.serve(settings.http_endpoint, settings.metrics_path, (*counted.collectors, observed))
+    return counted.meter
 
 
 def _check_hook(settings: Settings) -> None:
     """Only a warning, because a plugin in a container may not see the host's files."""
     hook = settings.nvidia_cdi_hook_path
-    if hook and not (hook.exists() or Path(f"{settings.host_root}{hook}").exists()):
+    if hook and not (hook.exists() or settings.on_host(hook).exists()):
         log.warning(
             "--nvidia-cdi-hook-path is not visible here; if the host lacks it, no container starts",
             path=hook,

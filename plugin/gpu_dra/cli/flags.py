@@ -1,5 +1,6 @@
 """The flags that make up `Settings`. Their names are the Go plugin's."""
 
+import functools
 import os
 import re
 from collections.abc import Callable
@@ -62,6 +63,13 @@ def _size(text: str) -> int | None:
     return quantity.parse(text)
 
 
+def _endpoint(text: str) -> tuple[str, int] | None:
+    match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]*)):([0-9]{1,5})", text.strip())
+    if text.strip() and not (match and int(match[3]) < 1 << 16):
+        raise PluginError(f"{text!r} is not HOST:PORT or :PORT, such as :8080")
+    return match and (match[1] or match[2], int(match[3]))
+
+
 def _flag(
     name: str, parse: Callable[[str], object], text: str, *other_variables: str, **settings: Any
 ) -> click.Option:
@@ -72,14 +80,15 @@ def _flag(
     )
 
 
+_node_name = functools.partial(
+    _flag,
+    "--node-name",
+    _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a node's name: see kubectl get nodes"),
+    "This node's name in Kubernetes.",
+    metavar="NAME",
+)
 ALL: list[click.Parameter] = [
-    _flag(
-        "--node-name",
-        _matching(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a node's name: see kubectl get nodes"),
-        "This node's name in Kubernetes.",
-        metavar="NAME",
-        required=True,
-    ),
+    _node_name(required=True),
     _flag("--kubeconfig", _path, "Without it, the pod's service account is used."),
     _flag(
         "--cdi-root", _folder, "Where the runtime reads CDI specs.", default=str(Settings.cdi_root)
@@ -107,6 +116,11 @@ ALL: list[click.Parameter] = [
         "--nvidia-cdi-hook-path",
         _path,
         "The host's nvidia-cdi-hook. Without it, mounts take the place of hooks.",
+    ),
+    _flag(
+        "--nvidia-cdi-hook-source",
+        _path,
+        "If this file exists, it is installed on the host and used. The image sets it.",
     ),
     _flag(
         "--kubelet-registrar-directory-path",
@@ -157,6 +171,32 @@ ALL: list[click.Parameter] = [
         show_envvar=True,
     ),
     _flag(
+        "--http-endpoint",
+        _endpoint,
+        "Serve metrics here, such as on :8080.",
+        metavar="HOST:PORT",
+    ),
+    _flag(
+        "--metrics-path",
+        _matching(r"/[\w./-]*", "a URL's path, such as /metrics"),
+        "The metrics' path at that endpoint.",
+        default=Settings.metrics_path,
+    ),
+    _flag(
+        "--namespace",
+        _matching(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "a namespace's name"),
+        "Where the Go plugin ran, and so where its MPS Deployments are.",
+        metavar="NAME",
+        default=Settings.namespace,
+    ),
+    click.Option(
+        ["--inherit-dynamic-mig"],
+        is_flag=True,
+        envvar="INHERIT_DYNAMIC_MIG",
+        help="The Go plugin ran with DynamicMIG, so its claims' partitions end with them.",
+        show_envvar=True,
+    ),
+    _flag(
         "--feature-gates",
         gates.parse,
         "NAME=true or NAME=false, with commas between.",
@@ -195,6 +235,10 @@ ALL: list[click.Parameter] = [
     ),
 ]
 
+ALL_OPTIONAL = [_node_name(), *ALL[1:]]
+RUNTIME_CONFIG = _flag(
+    "--runtime-config", _path, "The host's path of the runtime's config, if it is not found."
+)
 SHM_SIZE = _flag(
     "--mps-shm-size",
     _size,

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import click
@@ -68,7 +69,27 @@ def validate(files: tuple[str, ...]) -> None:
     sys.exit(validate.run(files or ("-",)))
 
 
-@main.command(params=flags.named("kubelet_plugins_directory_path", "host_root", "mock"))
+_STATE_FLAGS = flags.named("kubelet_plugins_directory_path", "host_root", "mock")
+
+
+@main.command(params=[*_STATE_FLAGS])
+@click.option("--json", "as_json", is_flag=True, help="Print JSON in place of the table.")
+def status(as_json: bool, **settings: Any) -> None:
+    """Show this node's devices, their health, and the claims and pods that hold them."""
+    from gpu_dra.cli import status
+
+    status.run(Settings(node_name="", **settings), as_json=as_json)
+
+
+@main.command(params=[*flags.ALL_OPTIONAL, flags.RUNTIME_CONFIG])
+def doctor(runtime_config: Path | None, **settings: Any) -> None:
+    """Check this node's set-up, and say how to fix it. Give it the plugin's own flags."""
+    from gpu_dra.cli.doctor import report
+
+    sys.exit(report.run(Settings(**settings), runtime_config))
+
+
+@main.command(params=[*_STATE_FLAGS])
 @click.argument("device")
 def clear_fault(device: str, **settings: Any) -> None:
     """Declare a GPU healthy. DEVICE is its name, such as gpu-3, its UUID or its PCI address."""

@@ -37,9 +37,10 @@ def mock() -> None:
     callback=_counts,
     help=f"Repeat it for a mixed node. Models: {', '.join(MODELS)}.",
 )
-def create(folder: Path, gpus: list[tuple[str, int]]) -> None:
+@click.option("--exist-ok", is_flag=True, help="Keep a mock node that is already there.")
+def create(folder: Path, gpus: list[tuple[str, int]], exist_ok: bool) -> None:
     """Make a mock node in a new or empty folder."""
-    MockNode.create(folder, gpus)
+    MockNode.create(folder, gpus, exist_ok=exist_ok)
 
 
 @mock.command()

@@ -9,7 +9,7 @@ import click
 from gpu_dra import DRIVER_NAME, errors
 from gpu_dra.claims import config
 from gpu_dra.claims.config import ConfigError
-from gpu_dra.cli import manifests
+from gpu_dra.cli import manifests, terminal
 from gpu_dra.errors import PluginError
 
 # Where each kind of object has its `config` list, beside its `requests` if it has any.
@@ -29,7 +29,7 @@ def run(names: Sequence[str]) -> int:
     """Gives the exit status."""
     checked = failed = 0
     for name in names:
-        shown = "standard input" if name == "-" else _printable(name)
+        shown = "standard input" if name == "-" else terminal.printable(name)
         try:
             with click.open_file(name, "rb") as file:
                 for line, document in manifests.read(file):
@@ -37,11 +37,11 @@ def run(names: Sequence[str]) -> int:
                         checked += 1
                         if problem:
                             failed += 1
-                            click.echo(f"{shown}:{line}: {_printable(problem)}", err=True)
+                            click.echo(f"{shown}:{line}: {terminal.printable(problem)}", err=True)
         except errors.EXPECTED as error:
             failed += 1
             cause = error.strerror if isinstance(error, OSError) else error
-            click.echo(f"{shown}: {_printable(str(cause))}", err=True)
+            click.echo(f"{shown}: {terminal.printable(str(cause))}", err=True)
     if failed:
         click.echo(f"Problems: {failed}", err=True)
     else:
@@ -164,7 +164,3 @@ def _get(value: Any, path: str) -> Any:
 
 def _list(value: Any, key: str) -> list[Any]:
     return found if isinstance(found := _get(value, key), list) else []
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else ascii(text)[1:-1]

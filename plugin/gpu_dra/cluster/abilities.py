@@ -35,15 +35,19 @@ def needed_for(client: api.Api, node: pool.Owner, offer: Offer) -> Abilities:
     has_shares = any(device.allow_multiple_allocations for device in offer.devices)
     if not (offer.counter_sets or has_shares or any(device.taints for device in offer.devices)):
         return Abilities()
+    found = of(client, node)
+    if has_shares and client.request("GET", "/version", _Version).minor.rstrip("+") == "34":
+        return found._replace(kept=found.kept._replace(own_capacity=False))
+    return found
+
+
+def of(client: api.Api, node: pool.Owner) -> Abilities:
     try:
-        found = _try(client, node, counters_apart=False)
+        return _try(client, node, counters_apart=False)
     except api.StatusError as error:
         if error.code != 422:
             raise
         return _try(client, node, counters_apart=True)
-    if has_shares and client.request("GET", "/version", _Version).minor.rstrip("+") == "34":
-        return found._replace(kept=found.kept._replace(own_capacity=False))
-    return found
 
 
 def _try(client: api.Api, node: pool.Owner, *, counters_apart: bool) -> Abilities:

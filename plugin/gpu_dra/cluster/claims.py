@@ -5,7 +5,7 @@ import threading
 
 import msgspec
 
-from gpu_dra.claims.claim import Allocation, ClaimRef
+from gpu_dra.claims.claim import Allocation, ClaimRef, ClaimStatus
 from gpu_dra.cluster import api
 from gpu_dra.deadline import Deadline
 from gpu_dra.errors import PluginError
@@ -22,17 +22,9 @@ class _GoneError(PluginError):
     pass
 
 
-class _Allocated(msgspec.Struct):
-    devices: Allocation = Allocation()
-
-
-class _Status(msgspec.Struct):
-    allocation: _Allocated | None = None
-
-
 class _Claim(msgspec.Struct):
     metadata: ClaimRef
-    status: _Status | None = None
+    status: ClaimStatus | None = None
 
 
 class ClaimReader:
@@ -58,11 +50,11 @@ class ClaimReader:
                 f"it was replaced: its UID is now {found.metadata.uid}, not {claim.uid}; "
                 "delete the pod and create it again"
             )
-        if found.status is None or found.status.allocation is None:
+        if (allocation := (found.status or ClaimStatus()).allocated) is None:
             raise _GoneError(
                 "it is not allocated; let the scheduler place the pod, without spec.nodeName"
             )
-        return found.status.allocation.devices
+        return allocation
 
     def is_gone(self, claim: ClaimRef, deadline: Deadline) -> bool:
         if not claim.name:

@@ -8,6 +8,7 @@ from gpu_dra.background import side_by_side
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import reading
 from gpu_dra.devices.allocatable import Allocatable
+from gpu_dra.devices.device_plugin import DevicePlugin
 from gpu_dra.devices.health import WELL, Health
 from gpu_dra.devices.health_store import HealthStore
 from gpu_dra.devices.inventory import Inventory
@@ -25,6 +26,7 @@ class Checks:
     surveyor: Surveyor
     store: HealthStore
     journal: Journal
+    device_plugin: DevicePlugin
 
     def snapshot_with(self, names: set[str], deadline: Deadline) -> Snapshot:
         """A fresh one if the last is of another driver, or lacks a device that may be back."""
@@ -41,6 +43,12 @@ class Checks:
             return fresh
 
         return deadline.retry(look_again)
+
+    def require_untaken(self, devices: Sequence[Allocatable]) -> None:
+        taken = self.device_plugin.taken(self.inventory.snapshot.gpus.values()) if devices else {}
+        for device in devices:
+            if reason := taken.get(device.gpu.name):
+                raise PluginError(f"device {device.name} ({device.gpu.uuid}) is taken: {reason}")
 
     def require_healthy(self, devices: Sequence[Allocatable], deadline: Deadline) -> None:
         by_gpu: dict[str, list[Allocatable]] = {}

@@ -20,6 +20,10 @@ def claims_with_specs(cdi_root: str) -> set[str]:
     return folder.labels(cdi_root, _KIND)
 
 
+def device_id(claim_uid: str, device: str) -> str:
+    return names.device_id(_KIND, f"{claim_uid}-{device}")
+
+
 class SpecDevice(msgspec.Struct, frozen=True, omit_defaults=True):
     target: Target
     share_id: str | None = None
@@ -49,6 +53,8 @@ class WriteSpec(Step, frozen=True, tag="spec"):
     """Recorded, so that the undo finds the file after the flag has changed."""
     devices: tuple[SpecDevice, ...] = ()
     annotations: dict[str, str] = msgspec.field(default_factory=dict)
+    stands_alone: bool = False
+    """Each device has one ID, which brings the driver's files too."""
 
     @property
     def file(self) -> str:
@@ -70,11 +76,13 @@ class WriteSpec(Step, frozen=True, tag="spec"):
                 graphics = target.pci_address if target.place.has_graphics else None
                 edits = installed.driver.mig_edits(target.minor, instance.id, compute.id, graphics)
                 opened.append((target, layout.identity(instance)))
-            devices += map(Device, device.cdi_names(self.claim_uid), (edits, device.edits))
+            pieces = (edits + device.edits,) if self.stands_alone else (edits, device.edits)
+            devices += map(Device, device.cdi_names(self.claim_uid), pieces)
         if opened:
             annotations[_INSTANCES] = msgspec.json.encode(opened).decode()
-        spec = Spec(_KIND, tuple(devices), Edits(env=(driver.NO_OTHER_GPUS,)), annotations)
-        atomic.write(self.file, spec.encode())
+        alone = installed.driver.common_edits
+        common = alone if self.stands_alone else Edits(env=(driver.NO_OTHER_GPUS,))
+        atomic.write(self.file, Spec(_KIND, tuple(devices), common, annotations).encode())
 
     def undo(self, node: Node, deadline: Deadline) -> None:
         atomic.remove(self.file)

@@ -41,17 +41,13 @@ _WELL = Entry(FORMAT_VERSION, WELL)
 _DAMAGED = Entry(FORMAT_VERSION, Health(xid=xids.UNKNOWN_XID))
 
 
-class HealthStore:
-    def __init__(self, boot_folder: Path, locks: Locks, events: Events) -> None:
+class StoredHealth:
+    """The side that only reads. Files are replaced whole, so it needs no lock."""
+
+    def __init__(self, boot_folder: Path) -> None:
         self._folder = boot_folder / "health"
-        self._locks = locks
-        self._events = events
-        # A full disk must not hide a fault. Each entry is replaced whole.
-        self._unsaved: dict[str, Entry] = {}
 
     def read(self, uuid: str) -> Entry:
-        if unsaved := self._unsaved.get(uuid):
-            return unsaved
         try:
             return msgspec.json.decode(atomic.read(self._file(uuid)), type=Entry)
         except (FileNotFoundError, NotADirectoryError):
@@ -64,6 +60,21 @@ class HealthStore:
             return msgspec.json.decode(atomic.read(self._file(_ROSTER)), type=Roster)
         except (OSError, msgspec.DecodeError, UnicodeDecodeError):
             return Roster()  # The next scan writes it again.
+
+    def _file(self, uuid: str) -> str:
+        return f"{self._folder}/{uuid}.json"
+
+
+class HealthStore(StoredHealth):
+    def __init__(self, boot_folder: Path, locks: Locks, events: Events) -> None:
+        super().__init__(boot_folder)
+        self._locks = locks
+        self._events = events
+        # A full disk must not hide a fault. Each entry is replaced whole.
+        self._unsaved: dict[str, Entry] = {}
+
+    def read(self, uuid: str) -> Entry:
+        return self._unsaved.get(uuid) or super().read(uuid)
 
     def save_roster(self, roster: Roster) -> None:
         try:
@@ -123,9 +134,6 @@ class HealthStore:
 
     def _lock(self, uuid: str) -> contextlib.AbstractContextManager[None]:
         return self._locks.hold([f"the health of {uuid}"], Deadline.after(_LOCK_SECONDS))
-
-    def _file(self, uuid: str) -> str:
-        return f"{self._folder}/{uuid}.json"
 
 
 def _next(before: Entry, health: Health) -> Entry:

@@ -12,6 +12,8 @@ MODE_KEY = "mig-mode"
 # An instance's memo is one of these, then `being_filled`, and then its identity.
 BEING_MADE = "being made"
 NOT_MADE = "not made"
+# In place of a UUID that is not known.
+ANY_UUID = "being filled"
 
 # These get a new mode only from a reset, which the plugin never does.
 _NEED_A_RESET = {"Ampere", "Unknown"}
@@ -47,7 +49,7 @@ def identity(instance: nvml.Instance) -> str:
 
 
 def being_filled(instance: nvml.Instance) -> str:
-    return f"{instance.id} being filled"
+    return f"{instance.id} {ANY_UUID}"
 
 
 def is_own(instance: nvml.Instance, memo: str | None) -> bool:
@@ -81,9 +83,13 @@ def read(
     return Layout(tuple(profiles), is_on and not mode_is_own, mode_is_own, foreign, own)
 
 
+def can_switch_mode(architecture: str) -> bool:
+    return architecture not in _NEED_A_RESET
+
+
 def obstacle(mig: nvml.MigHandle, architecture: str, *, is_on: bool) -> str | None:
     if mig.is_vgpu():
         return "it is a virtual GPU"
-    if not is_on and architecture in _NEED_A_RESET:
+    if not (is_on or can_switch_mode(architecture)):
         return "switching MIG mode on needs a reset; stop the plugin, and run nvidia-smi -mig 1"
     return None

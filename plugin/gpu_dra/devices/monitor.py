@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpu_dra import errors, log, nvml
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import changes, lane, pci, xids
@@ -74,6 +76,7 @@ class Monitor:
             except errors.EXPECTED as error:
                 advice = "install the NVIDIA driver, or set NVIDIA_DRIVER_ROOT to where it is"
                 scanned = Snapshot(problem=f"NVML does not work: {error}; {advice}")
+            self._roster = replace(self._roster, problem=scanned.problem)
             if self._roster != before:
                 self._store.save_roster(self._roster)
             self._publish(scanned)

@@ -32,12 +32,7 @@ class JoinMps(GpuStep, frozen=True, tag="mps"):
 
     @property
     def edits(self) -> Edits:
-        """What makes a container a client."""
-        mounts = {_PIPE: self._folder.pipe, "/dev/shm": self._folder.shm}
-        return Edits(
-            env=(f"CUDA_MPS_PIPE_DIRECTORY={_PIPE}",),
-            mounts=tuple(Mount(str(source), path, _WRITABLE) for path, source in mounts.items()),
-        )
+        return client_edits(self._folder)
 
     def apply(self, node: Node, deadline: Deadline) -> None:
         names = tuple(target.name for target in self.targets)
@@ -73,6 +68,14 @@ class JoinMps(GpuStep, frozen=True, tag="mps"):
     def _sync(self, deadline: Deadline, *, is_wanted: bool) -> None:
         daemon_id = self._folder.path.name
         protocol.sync(Path(self.root), daemon_id, deadline.remaining(), is_wanted=is_wanted)
+
+
+def client_edits(folder: DaemonFolder) -> Edits:
+    mounts = {_PIPE: folder.pipe, "/dev/shm": folder.shm}
+    return Edits(
+        env=(f"CUDA_MPS_PIPE_DIRECTORY={_PIPE}",),
+        mounts=tuple(Mount(str(source), path, _WRITABLE) for path, source in mounts.items()),
+    )
 
 
 def troubles(root: Path, boot_id: str) -> dict[str, str]:

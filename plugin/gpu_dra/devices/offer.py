@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -77,6 +77,7 @@ def offer(
     terms: Terms,
     kept: Kept,
     in_shares: Callable[[str], Mapping[str, Mapping[str, int]]],
+    withheld: Collection[str] = (),
 ) -> Offer | None:
     """None while it is not known yet. No device is offered without the fields that guard it.
 
@@ -88,6 +89,8 @@ def offer(
     dynamic, offers = snapshot.dynamic_mig and kept.counters, []
     room: dict[str, tuple[int, int, bool]] = {}
     for gpu in sorted(snapshot.gpus.values(), key=lambda gpu: gpu.minor):
+        if gpu.name in withheld:
+            continue
         if dynamic and not gpu.layout.obstacle:  # So that making a partition hits the cache.
             gpu = replace(gpu, layout=replace(gpu.layout, own=(), mode_is_own=False))
         devices = tuple(

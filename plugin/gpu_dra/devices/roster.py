@@ -19,6 +19,8 @@ class Roster(msgspec.Struct, frozen=True):
     """The PCI addresses that the driver had when the entries were made."""
     names: frozenset[str] = frozenset()
     """Of every GPU that was offered in this boot."""
+    problem: str | None = None
+    """Why the last scan found no driver."""
 
     @property
     def gpus(self) -> list[Gpu]:

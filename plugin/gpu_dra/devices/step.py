@@ -47,6 +47,7 @@ class Node:
     site: Site
     roots: Roots
     driver_spec: DriverSpec
+    delete_deployment: Callable[[str, Deadline], None]
 
 
 class Step(msgspec.Struct, frozen=True, tag_field="kind"):
@@ -91,7 +92,7 @@ class Setting(GpuStep, frozen=True):
     """A GPU's setting, which gets its earlier value back."""
 
     default: ClassVar[str]
-    """For when the journal has lost the earlier value."""
+    """For when the earlier value is not known."""
     value: str
 
     @abc.abstractmethod
@@ -108,8 +109,8 @@ class Setting(GpuStep, frozen=True):
 
     def revert(self, memo: str, node: Node, deadline: Deadline) -> None:
         # It is read first, so that a GPU that refused the change does not also refuse the rollback.
-        if self.read(node, deadline) != (earlier := memo or self.default):
-            self.write(earlier, node, deadline)
+        if not memo or self.read(node, deadline) != memo:
+            self.write(memo or self.default, node, deadline)
 
 
 def in_stages(steps: Sequence[Step], act: Callable[[Step], None]) -> None:

@@ -22,8 +22,6 @@ class SetTimeSlice(Setting, frozen=True, tag="time-slice"):
         return "time-slice"
 
     def read(self, node: Node, deadline: Deadline) -> str:
-        # For its errors, which tell a GPU that is lost from one that is gone.
-        node.hardware.call(self.gpu_uuid, lambda _: None, deadline)
         listing = self._policy(node, deadline, "--list")
         if match := re.search(rf"Timeslice +({'|'.join(INTERVALS)})\b", listing):
             return match[1]
@@ -40,6 +38,8 @@ class SetTimeSlice(Setting, frozen=True, tag="time-slice"):
         self._policy(node, deadline, "--set-timeslice", str(INTERVALS.index(value)))
 
     def _policy(self, node: Node, deadline: Deadline, *arguments: str) -> str:
+        # For its errors, which tell a GPU that is lost from one that is gone.
+        node.hardware.call(self.gpu_uuid, lambda _: None, deadline)
         root = node.roots.driver
         command = [str(programs.find(root, "nvidia-smi")), "compute-policy", "-i", self.gpu_uuid]
         # Not LD_LIBRARY_PATH, which would also bring in the driver root's libc.

@@ -1,5 +1,6 @@
 """NodePrepareResources and NodeUnprepareResources. Each claim gets a result of its own."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
@@ -15,17 +16,20 @@ from gpu_dra.kubelet.wire import dra_pb2_grpc as service
 
 T = TypeVar("T")
 
-_KUBELET_SECONDS = 45.0
+CALL_SECONDS = 45.0
+Meter = Callable[[str, ClaimRef], contextlib.AbstractContextManager[object]]
+"""It surrounds each claim's prepare or unprepare."""
 
 
-def add_to(server: grpc.Server, lifecycle: Lifecycle, pool_name: str) -> None:
-    service.add_DRAPluginServicer_to_server(_Dra(lifecycle, pool_name), server)
+def add_to(server: grpc.Server, lifecycle: Lifecycle, pool_name: str, meter: Meter) -> None:
+    service.add_DRAPluginServicer_to_server(_Dra(lifecycle, pool_name, meter), server)
 
 
 class _Dra(service.DRAPluginServicer):
-    def __init__(self, lifecycle: Lifecycle, pool_name: str) -> None:
+    def __init__(self, lifecycle: Lifecycle, pool_name: str, meter: Meter) -> None:
         self._lifecycle = lifecycle
         self._pool_name = pool_name
+        self._meter = meter
 
     def NodePrepareResources(
         self, request: wire.NodePrepareResourcesRequest, context: grpc.ServicerContext
@@ -41,7 +45,8 @@ class _Dra(service.DRAPluginServicer):
 
     def _prepare(self, claim: ClaimRef, deadline: Deadline) -> wire.NodePrepareResourceResponse:
         try:
-            grants = self._lifecycle.prepare(claim, deadline)
+            with self._meter("prepare", claim):
+                grants = self._lifecycle.prepare(claim, deadline)
         except Exception as error:  # noqa: BLE001 - not even a bug may fail the other claims.
             return wire.NodePrepareResourceResponse(error=_report("prepare", claim, error))
         log.info("prepared", **claim.log_fields, devices=",".join(g.device for g in grants))
@@ -59,7 +64,8 @@ class _Dra(service.DRAPluginServicer):
 
     def _unprepare(self, claim: ClaimRef, deadline: Deadline) -> wire.NodeUnprepareResourceResponse:
         try:
-            self._lifecycle.unprepare(claim, deadline)
+            with self._meter("unprepare", claim):
+                self._lifecycle.unprepare(claim, deadline)
         except Exception as error:  # noqa: BLE001 - not even a bug may fail the other claims.
             return wire.NodeUnprepareResourceResponse(error=_report("unprepare", claim, error))
         log.info("unprepared", **claim.log_fields)
@@ -71,7 +77,7 @@ def _each(
     work: Callable[[ClaimRef, Deadline], T],
     context: grpc.ServicerContext,
 ) -> dict[str, T]:
-    seconds = min(context.time_remaining(), _KUBELET_SECONDS)
+    seconds = min(context.time_remaining(), CALL_SECONDS)
     # A little early, so that the cause reaches the pod's events in place of a bare timeout.
     deadline = Deadline.after(seconds - min(1.0, seconds / 5), context.is_active)
     claims = {claim.uid: ClaimRef(claim.uid, claim.namespace, claim.name) for claim in requested}

@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from pathlib import Path
 
 import grpc
 
+from gpu_dra import log
 from gpu_dra.claims.lifecycle import Lifecycle
 from gpu_dra.errors import PluginError
 from gpu_dra.kubelet import dra, health, registration, sockets
@@ -20,11 +21,12 @@ _GRACE_SECONDS = 3.0
 
 @contextlib.contextmanager
 def serve(
-    paths: sockets.Sockets, lifecycle: Lifecycle, registered: threading.Event
-) -> Iterator[None]:
+    paths: sockets.Sockets, lifecycle: Lifecycle, registered: threading.Event, meter: dra.Meter
+) -> Iterator[Callable[[], None]]:
+    """Gives what to call before the plugin stops."""
     node, stopping = lifecycle.node, threading.Event()
     calls = _server("dra", _DRA_WORKERS)
-    dra.add_to(calls, lifecycle, node.name)
+    dra.add_to(calls, lifecycle, node.name, meter)
     health.add_to(calls, node.inventory, node.name, stopping)
     # A server of its own, so that no queue of prepares can cost the kubelet's 1 s.
     handshakes = _server("registration", 2)
@@ -34,14 +36,20 @@ def serve(
         stopping.set()
         node.inventory.wake_listeners()
 
+    def finish_calls() -> None:
+        """The kubelet cancels them once the registration socket goes, which costs pods a minute."""
+        if paths.has_successor():
+            log.info("finishing the calls in progress")
+            end_streams()
+            calls.stop(dra.CALL_SECONDS).wait()
+
     with contextlib.ExitStack() as running:
         with sockets.exclusively(lifecycle.locks):
-            paths.check_free()
             # The kubelet dials the DRA socket as soon as it sees the other.
             _start(calls, paths.dra, running)
             running.callback(end_streams)
             _start(handshakes, paths.registration, running)
-        yield
+        yield finish_calls
 
 
 def _server(name: str, workers: int) -> grpc.Server:

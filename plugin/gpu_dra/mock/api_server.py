@@ -32,6 +32,8 @@ class ApiServer(http.server.ThreadingHTTPServer):
         self.requests: list[tuple[str, str]] = []
         self.before_request: Callable[[str, str], None] = lambda method, path: None
         """Gets the method and the path. It may block, or raise `Refusal` or `ConnectionError`."""
+        self.denied: set[str] = set()
+        """What access reviews say no to, such as `get nodes`."""
         self.watches = _Watches()
         self.token_file = folder / "token"
         self.rotate_token()
@@ -129,6 +131,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _act(self, path: str, query: dict[str, str], body: Json) -> Json:
         store = self.server.store
+        if path.endswith("/selfsubjectaccessreviews"):
+            right = "{verb} {resource}".format_map(body["spec"]["resourceAttributes"])
+            return {"status": {"allowed": right not in self.server.denied}}
         if self.command == "POST":
             return store.create(path, body, dry_run="dryRun" in query)
         if self.command == "PUT":
@@ -136,7 +141,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.command == "DELETE":
             return store.delete(path)
         if path == "/version":
-            return {"major": "1", "minor": str(store.minor_version)}
+            minor = store.minor_version
+            return {"major": "1", "minor": str(minor), "gitVersion": f"v1.{minor}.3"}
         if path == SLICES:
             items, version = store.select(path, query.get("fieldSelector", ""))
             return {"metadata": {"resourceVersion": str(version)}, "items": items}

@@ -38,6 +38,8 @@ class MockNode:
         cls,
         folder: str | os.PathLike[str],
         gpus: Mapping[str, int] | Iterable[tuple[str, int]],
+        *,
+        exist_ok: bool = False,
     ) -> Self:
         """`gpus` gives the count of each model, such as `{"h100": 8}`."""
         counts = list(gpus.items() if isinstance(gpus, Mapping) else gpus)
@@ -48,12 +50,14 @@ class MockNode:
             raise PluginError(f"a node has at most {MAX_GPUS} GPUs")
         path = Path(folder)
         path.mkdir(parents=True, exist_ok=True)
-        if any(path.iterdir()):
-            raise PluginError(f"{folder} is not empty; remove it or name a new folder")
         models = [model for model, count in counts for _ in range(count)]
         hardware = Hardware("580.105.08", 13000, [_gpu(models, i) for i in range(len(models))])
-        tree.write(path, hardware)
-        StateFile(path).write(State(hardware, reset_at=_just_reset(hardware.gpus)))
+        with (file := StateFile(path)).locked():
+            if not any(path.iterdir()):
+                tree.write(path, hardware)
+                file.write(State(hardware, reset_at=_just_reset(hardware.gpus)))
+            elif not (exist_ok and file.path.exists()):
+                raise PluginError(f"{folder} is not empty; remove it or name a new folder")
         return cls(path)
 
     @property
@@ -152,8 +156,9 @@ class MockNode:
         with self._file.edit() as state:
             one, other = state.hardware.gpu(one_uuid), state.hardware.gpu(other_uuid)
             one.minor, other.minor = other.minor, one.minor
-            tree.write_capabilities(self.folder, one)
-            tree.write_capabilities(self.folder, other)
+            for gpu in (one, other):
+                tree.write_capabilities(self.folder, gpu)
+                tree.write_information(self.folder, gpu)
             tree.write_nvidia_smi(self.folder, state.hardware)
 
     def install_driver(self, version: str) -> None:

@@ -27,6 +27,12 @@ _LIBRARIES = {
     "libGLX_nvidia": (".so.0",),
 }
 
+_CONTROL_NODES = {
+    "nvidiactl": "195:255",
+    "nvidia-modeset": "195:254",
+    "nvidia-uvm": "509:0",
+    "nvidia-uvm-tools": "509:1",
+}
 # The block section repeats a character major, and some names are prefixes of others.
 _PROC_DEVICES = """\
 Character devices:
@@ -51,19 +57,23 @@ def write(folder: Path, hardware: Hardware) -> None:
     write_boot_id(folder)
     _put(folder / "proc/driver/nvidia-caps/mig-minors", "".join(_mig_minors(len(hardware.gpus))))
     # Only root can make device nodes, so these are plain files and the numbers are in the tables.
-    for node in ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"):
-        _put(folder / "dev" / node, "")
+    for name, numbers in _CONTROL_NODES.items():
+        _put_node(folder, name, numbers)
     for gpu in hardware.gpus:
         plug(folder, gpu)
 
 
 def write_boot_id(folder: Path) -> None:
     _put(folder / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+    # Dated by the file system's clock, as the files that it is compared with are.
+    booted_at = (folder / "proc/sys/kernel/random/boot_id").stat().st_mtime
+    _put(folder / "proc/stat", f"btime {booted_at}\n")
 
 
 def write_driver(node_folder: Path, hardware: Hardware) -> None:
     root, version = node_folder / DRIVER_ROOT, hardware.driver_version
     shutil.rmtree(root, ignore_errors=True)
+    _put(node_folder / "sys/module/nvidia/version", f"{version}\n")
     folder = root / libraries.LOADER_FOLDERS[0].lstrip("/")
     for stem, suffixes in _LIBRARIES.items():
         target = f"{stem}.so.{version}"
@@ -153,7 +163,7 @@ def unplug(folder: Path, gpu: Gpu) -> None:
     link = folder / "sys/bus/pci/devices" / gpu.pci_address
     shutil.rmtree(link.resolve())
     link.unlink()
-    (folder / "proc/driver/nvidia/gpus" / gpu.pci_address).rmdir()
+    shutil.rmtree(folder / "proc/driver/nvidia/gpus" / gpu.pci_address)
     for node in (folder / "dev").glob(f"dri/by-path/pci-{gpu.pci_address}-*"):
         node.unlink()
 
@@ -165,9 +175,9 @@ def plug(folder: Path, gpu: Gpu) -> None:
     _put(device / "numa_node", f"{int(bus, 16) // 0x80}\n")
     link = folder / "sys/bus/pci/devices" / gpu.pci_address
     _link(link, os.path.relpath(device, link.parent))
-    _put(folder / f"dev/nvidia{gpu.minor}", "")
+    _put_node(folder, f"nvidia{gpu.minor}", f"195:{gpu.minor}")
     _put(openers.marker(folder, gpu.uuid), "")
-    (folder / "proc/driver/nvidia/gpus" / gpu.pci_address).mkdir(parents=True)
+    write_information(folder, gpu)
     if gpu.specs.drm:
         for kind, name, minor in (
             ("card", "card", gpu.minor + 1),
@@ -176,6 +186,17 @@ def plug(folder: Path, gpu: Gpu) -> None:
             _put(device / f"drm/{name}{minor}/dev", f"226:{minor}\n")
             _put(folder / f"dev/dri/{name}{minor}", "")
             _link(folder / f"dev/dri/by-path/pci-{gpu.pci_address}-{kind}", f"../{name}{minor}")
+
+
+def write_information(folder: Path, gpu: Gpu) -> None:
+    lines = f"Model: \t\t {gpu.specs.name}\nGPU UUID: \t {gpu.uuid}\nDevice Minor: \t {gpu.minor}\n"
+    _put(folder / "proc/driver/nvidia/gpus" / gpu.pci_address / "information", lines)
+
+
+def _put_node(folder: Path, name: str, numbers: str) -> None:
+    _put(folder / "dev" / name, "")
+    if not (link := folder / "dev/char" / numbers).is_symlink():
+        _link(link, f"../{name}")
 
 
 def _put(path: Path, text: str, mode: int = 0o644) -> None:

@@ -51,11 +51,10 @@ def test_nothing_is_released_while_the_api_server_is_down(rig, gone):
     assert not is_kept(rig, orphan)
 
 
-@pytest.mark.parametrize("file", ["dra_manager_state", "plugins/gpu.nvidia.com/checkpoint.json"])
-def test_a_claim_that_the_kubelet_or_the_go_plugin_lists_is_left_to_them(rig, gone, folder, file):
-    (folder / file).write_text(f'{{"ClaimUID": "{gone.uid}"}}')
+def test_a_claim_that_the_kubelet_lists_is_left_to_it(rig, gone, folder):
+    (folder / "dra_manager_state").write_text(f'{{"ClaimUID": "{gone.uid}"}}')
     assert is_kept(rig, gone)
-    (folder / file).write_text("{}")
+    (folder / "dra_manager_state").write_text("{}")
     rig.restart()
     assert not is_kept(rig, gone)
 

@@ -1,0 +1,63 @@
+"""Which claim has which device, for people and for metrics. Records are replaced whole."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from gpu_dra.claims.inherit.steps import MpsDeployment
+from gpu_dra.claims.ledger import Ledger
+from gpu_dra.claims.record import Record
+from gpu_dra.devices.allocatable import gpu_name
+from gpu_dra.devices.gpu import Gpu
+from gpu_dra.devices.mps import JoinMps
+from gpu_dra.devices.time_slice import SetTimeSlice
+
+
+class Holding(NamedTuple):
+    device: str
+    gpu_uuid: str
+    record: Record
+    is_prepared: bool
+    """If not, it is being prepared or undone."""
+    admin_access: bool = False
+
+    @property
+    def type(self) -> str:
+        return "gpu" if gpu_name(self.device) == self.device else "mig"
+
+    @property
+    def share(self) -> dict[str, int] | None:
+        shares = [p.share.amounts for p in self.record.parts if p.device == self.device and p.share]
+        names = {name for amounts in shares for name in amounts}
+        return {n: sum(a.get(n, 0) for a in shares) for n in sorted(names)} if shares else None
+
+    @property
+    def sharing(self) -> str | None:
+        for step in () if self.admin_access else self.record.steps:
+            match step:
+                case JoinMps() if any(target.name == self.device for target in step.targets):
+                    return "MPS"
+                case MpsDeployment() if self.device in step.devices:
+                    return "MPS"
+                case SetTimeSlice() if step.gpu_uuid == self.gpu_uuid:
+                    return f"time slice {step.value}"
+        return None
+
+
+def read(ledger: Ledger, gpus: Iterable[Gpu]) -> list[Holding]:
+    names, prepared = {gpu.uuid: gpu.name for gpu in gpus}, ledger.prepared_uids()
+    return [
+        Holding(device, uuid, record, uid in prepared, is_admin)
+        for uid in sorted(ledger.uids())
+        for record in [ledger.read_or_blank(uid)]
+        for device, uuid, is_admin in dict.fromkeys(_devices(ledger, record, names))
+    ]
+
+
+def _devices(
+    ledger: Ledger, record: Record, names: dict[str, str]
+) -> Iterator[tuple[str, str, bool]]:
+    yield from ((grant.device, grant.gpu_uuid, grant.admin_access) for grant in record.grants)
+    if not record.grants:  # It was rebuilt, or cannot be read.
+        yield from ((part.device, part.gpu_uuid, False) for part in record.parts)
+        whole = ledger.gpus_held_by(record.claim.uid) - {part.gpu_uuid for part in record.parts}
+        yield from ((names.get(uuid, uuid), uuid, False) for uuid in sorted(whole))

@@ -1,0 +1,1 @@
+"""`gpu-dra doctor`. It only reads. Not even NVML is opened, which may create device nodes."""

@@ -1,0 +1,47 @@
+"""Keeps this plugin and NVIDIA's Go plugin from serving at the same time.
+
+They have one driver name, so the kubelet would send each the other's calls.
+"""
+
+import os
+import time
+
+from gpu_dra import log
+from gpu_dra.background import Background
+from gpu_dra.events import Events
+from gpu_dra.kubelet.sockets import Sockets
+
+_POLL_SECONDS = 0.2
+
+
+class Standby:
+    def __init__(self, sockets: Sockets, events: Events, background: Background) -> None:
+        self._sockets = sockets
+        self._events = events
+        self._background = background
+        self.is_waiting = False
+
+    def wait_for_turn(self) -> bool:
+        """False if the plugin is stopped first."""
+        if rival := self._sockets.rival():
+            self.is_waiting = True
+            news = "NVIDIA's Go plugin is live on this node, so gpu-dra waits until it has stopped"
+            log.error(news, socket=rival)
+            self._events.warning("RivalPlugin", news)
+        while rival:
+            if self._background.is_stopped_within(_POLL_SECONDS):
+                return False
+            rival = self._sockets.rival()
+        self.is_waiting = False
+        return True
+
+    def step_down_for_rival(self) -> None:
+        """The next start waits for its turn, and then inherits what the rival has prepared."""
+        if not self._sockets.rival():
+            return
+        time.sleep(_POLL_SECONDS)  # A killed instance of ours can lose its lock before its socket.
+        if rival := self._sockets.rival():
+            log.error("NVIDIA's Go plugin has started on this node, so gpu-dra stops", socket=rival)
+            if rival == self._sockets.dra:
+                os._exit(1)  # In an orderly stop, gRPC would remove what is now its socket.
+            self._background.stop(1)

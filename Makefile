@@ -1,9 +1,9 @@
-# Every target sets up what it needs in .venv. Only e2e and benchmark need root.
+# Every target sets up what it needs in .venv. Only image, e2e and benchmark need root.
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test e2e check format stubs benchmark requirements clean
+.PHONY: demo test image e2e check format stubs benchmark requirements clean
 
 demo: $(READY)
 	$(BIN)/gpu-dra demo
@@ -11,8 +11,12 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest --ignore=tests/e2e --numprocesses=auto --dist=worksteal $(ARGS)
 
+# For the test cluster. docs/install.md builds it for others.
+image: $(READY)
+	$(BIN)/python -m hack.image build/image.tar
+
 # The tests share one node, so what a failed one leaves would fail the rest slowly.
-e2e: $(READY)
+e2e: image
 	$(BIN)/python -m hack.cluster run -- $(BIN)/pytest --exitfirst tests/e2e $(ARGS)
 	$(BIN)/python -m hack.cluster run --no-alpha-gates -- $(BIN)/pytest --exitfirst tests/e2e -m any_gates $(ARGS)
 

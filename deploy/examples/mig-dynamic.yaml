@@ -1,5 +1,5 @@
 # The smallest partition with 15 GiB or more, made for this pod and destroyed after it.
-# The plugin needs --feature-gates DynamicMIG=true.
+# The chart needs featureGates.DynamicMIG=true.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -26,8 +26,7 @@ spec:
       resourceClaimTemplateName: mig-dynamic
   containers:
     - name: main
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [nvidia-smi, -L]
       resources:
         claims:

@@ -47,32 +47,28 @@ spec:
       resourceClaimTemplateName: mig-static
   containers:
     - name: small-a
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [nvidia-smi, -L]
       resources:
         claims:
           - name: mig
             request: small-a
     - name: small-b
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [nvidia-smi, -L]
       resources:
         claims:
           - name: mig
             request: small-b
     - name: medium
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [nvidia-smi, -L]
       resources:
         claims:
           - name: mig
             request: medium
     - name: large
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [nvidia-smi, -L]
       resources:
         claims:

@@ -1,5 +1,4 @@
 # Two containers run on one GPU at once, each process with half of it and 10 GiB.
-# The node needs gpu-dra mps.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -34,15 +33,13 @@ spec:
       resourceClaimTemplateName: mps
   containers:
     - name: first
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [sh, -c, "nvidia-smi -L; env | grep MPS"]
       resources:
         claims:
           - name: gpu
     - name: second
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [sh, -c, "nvidia-smi -L; env | grep MPS"]
       resources:
         claims:

@@ -1,4 +1,4 @@
-# A pod with one whole GPU. Outside the test cluster, name an image such as ubuntu:24.04.
+# A pod with one whole GPU.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -22,8 +22,7 @@ spec:
       resourceClaimTemplateName: one-gpu
   containers:
     - name: main
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [nvidia-smi, -L]
       resources:
         claims:

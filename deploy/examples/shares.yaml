@@ -1,6 +1,5 @@
 # Two independent pods on one GPU, each limited to its 16 GiB. The class asks for MPS.
-# The node needs gpu-dra mps, and the plugin needs
-#   --feature-gates ConsumableShares=true --consumable-shares memory
+# The chart needs featureGates.ConsumableShares=true and consumableShares=memory.
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:
@@ -44,8 +43,7 @@ spec:
       resourceClaimTemplateName: shares
   containers:
     - name: main
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [sh, -c, "nvidia-smi -L; env | grep MPS"]
       resources:
         claims:
@@ -62,8 +60,7 @@ spec:
       resourceClaimTemplateName: shares
   containers:
     - name: main
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [sh, -c, "nvidia-smi -L; env | grep MPS"]
       resources:
         claims:

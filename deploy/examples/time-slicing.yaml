@@ -32,15 +32,13 @@ spec:
       resourceClaimTemplateName: time-slicing
   containers:
     - name: first
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [nvidia-smi, -L]
       resources:
         claims:
           - name: gpu
     - name: second
-      image: gpu-dra.test/busybox:latest
-      imagePullPolicy: IfNotPresent
+      image: ubuntu:24.04
       command: [nvidia-smi, -L]
       resources:
         claims:

@@ -11,6 +11,8 @@ from pathlib import Path
 from hack.cluster import errors, layout, tools
 
 WORKLOAD = "gpu-dra.test/busybox:latest"
+# The examples name this image, for which busybox stands in.
+_EXAMPLES = "ubuntu:24.04"
 PAUSE = "gpu-dra.test/pause:latest"
 
 _PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -64,7 +66,8 @@ def _archive(layer: bytes) -> bytes:
             },
         }
         files[f"{index}.json"] = json.dumps(image).encode()
-        manifest.append({"Config": f"{index}.json", "RepoTags": [name], "Layers": ["layer.tar"]})
+        tags = [name, _EXAMPLES] if name == WORKLOAD else [name]
+        manifest.append({"Config": f"{index}.json", "RepoTags": tags, "Layers": ["layer.tar"]})
     files["manifest.json"] = json.dumps(manifest).encode()
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as tar:

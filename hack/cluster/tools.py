@@ -15,6 +15,8 @@ CONDA_PACKAGES = (
     f"kubernetes-server={KUBERNETES}",
     f"kubernetes-node={KUBERNETES}",
     f"kubernetes-client={KUBERNETES}",
+    "kubernetes-helm=4.2",
+    "prometheus",  # For promtool.
     "runc",
 )
 # Debian drops superseded versions, so these name a suite instead. Only sid has containerd 2.
@@ -45,14 +47,17 @@ class Tools:
 
     @property
     def client_bin(self) -> Path:
-        """Holds kubectl and ctr alone, so that it shadows nothing else on the user's PATH."""
+        """Holds the clients alone, so that it shadows nothing else on the user's PATH."""
         return self.root / "bin"
+
+
+def cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "gpu-dra"
 
 
 def fetch() -> Tools:
     """Return the tools, after downloading them unless the cache is complete."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    tools = Tools(cache / "gpu-dra/cluster")
+    tools = Tools(cache() / "cluster")
     tools.root.mkdir(parents=True, exist_ok=True)
     # A conda prefix cannot be renamed into place, so a stamp written last marks it complete.
     stamp = tools.root / "fetched"
@@ -76,7 +81,7 @@ def _download(tools: Tools) -> None:
     )
     if not DEBIAN_KEYRING.exists():
         raise errors.ClusterError(f"{DEBIAN_KEYRING} is missing: install debian-archive-keyring")
-    mirror = _debian_mirror()
+    mirror = debian_mirror()
 
     print(f"cluster: downloading programs into {tools.root}", file=sys.stderr)
     for leftover in tools.root.iterdir():
@@ -88,7 +93,8 @@ def _download(tools: Tools) -> None:
     shutil.rmtree(scratch)
 
     tools.client_bin.mkdir()
-    for client in (tools.conda_bin / "kubectl", tools.debian_bin / "ctr"):
+    from_conda = (tools.conda_bin / name for name in ("kubectl", "helm", "promtool"))
+    for client in (*from_conda, tools.debian_bin / "ctr"):
         (tools.client_bin / client.name).symlink_to(client)
     # sid may come to need a newer libc than this machine's. Better to learn that here.
     errors.check_output(tools.debian_bin / "containerd", "--version")
@@ -102,7 +108,7 @@ def _install_conda_packages(prefix: Path, scratch: Path) -> None:
     )
 
 
-def _debian_mirror() -> str:
+def debian_mirror() -> str:
     if mirror := os.environ.get("GPU_DRA_DEBIAN_MIRROR"):
         return mirror
     system = platform.freedesktop_os_release()

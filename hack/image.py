@@ -16,6 +16,7 @@ _VERSION = tomllib.loads((_REPOSITORY / "pyproject.toml").read_text())["project"
 # The chart's default.
 NAME = f"localhost/gpu-dra:{_VERSION}"
 _SUITE = "trixie"
+_PACKAGES = "python3-venv,libstdc++6,ca-certificates"
 _BASE = "localhost/base"
 
 
@@ -41,12 +42,12 @@ def build(archive: Path) -> None:
 
 
 def _base_files() -> Path:
-    files = tools.cache() / f"base-{_SUITE}.tar"
+    files = tools.cache() / f"base-{_SUITE}-{_PACKAGES}.tar"
     if not files.exists():
         files.parent.mkdir(parents=True, exist_ok=True)
         unfinished = files.with_suffix(".unfinished.tar")
         errors.check_output(
-            *("mmdebstrap", "--variant=essential", "--include=python3-venv,ca-certificates"),
+            *("mmdebstrap", "--variant=essential", f"--include={_PACKAGES}"),
             *("--dpkgopt=path-exclude=/usr/share/doc/*", "--dpkgopt=path-exclude=/usr/share/man/*"),
             *("--dpkgopt=path-exclude=/usr/share/locale/*", f"--keyring={tools.DEBIAN_KEYRING}"),
             *(_SUITE, unfinished, tools.debian_mirror()),

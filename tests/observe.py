@@ -1,6 +1,7 @@
 """What a running plugin shows to the outside."""
 
 import re
+import urllib.request
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -19,3 +20,11 @@ def probe(plugin, service):
         request = health_pb2.HealthCheckRequest(service=service)
         answer = health_pb2_grpc.HealthStub(channel).Check(request, timeout=2)
     return answer.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def metrics(url):
+    """By name with labels, as they are written."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with direct.open(url, timeout=10) as answer:
+        lines = [line for line in answer.read().decode().splitlines() if not line.startswith("#")]
+    return {name: float(value) for name, _, value in (line.rpartition(" ") for line in lines)}

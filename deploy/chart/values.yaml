@@ -90,6 +90,7 @@ kubeletPlugin:
 mps:
   enabled: true
   shmSize: ""
+  podAnnotations: {}
   resources:
     requests:
       cpu: 10m

@@ -16,7 +16,6 @@ CONDA_PACKAGES = (
     f"kubernetes-node={KUBERNETES}",
     f"kubernetes-client={KUBERNETES}",
     "kubernetes-helm=4.2",
-    "prometheus",  # For promtool.
     "runc",
 )
 # Debian drops superseded versions, so these name a suite instead. Only sid has containerd 2.
@@ -25,6 +24,7 @@ DEBIAN_PACKAGES = (
     "etcd-server/trixie",
     "containernetworking-plugins/trixie",
     "busybox-static/trixie",
+    "promtool/trixie",
 )
 DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
@@ -93,9 +93,10 @@ def _download(tools: Tools) -> None:
     shutil.rmtree(scratch)
 
     tools.client_bin.mkdir()
-    from_conda = (tools.conda_bin / name for name in ("kubectl", "helm", "promtool"))
-    for client in (*from_conda, tools.debian_bin / "ctr"):
-        (tools.client_bin / client.name).symlink_to(client)
+    clients = {tools.conda_bin: ("kubectl", "helm"), tools.debian_bin: ("ctr", "promtool")}
+    for folder, names in clients.items():
+        for name in names:
+            (tools.client_bin / name).symlink_to(folder / name)
     # sid may come to need a newer libc than this machine's. Better to learn that here.
     errors.check_output(tools.debian_bin / "containerd", "--version")
 

@@ -1,4 +1,4 @@
-"""Runs the driver's programs: with no shell, a bare environment and a time limit."""
+"""Runs the driver's programs: with no shell, and with a time limit."""
 
 import subprocess
 from collections.abc import Mapping, Sequence

@@ -1,10 +1,15 @@
 """What the tests do to the real cluster that they run in."""
 
+import contextlib
+import functools
+import itertools
 import json
 import os
 import re
 import subprocess
 import sys
+import threading
+from concurrent import futures
 from pathlib import Path
 
 from gpu_dra.cluster.api import RESOURCE_API, Api
@@ -12,14 +17,19 @@ from gpu_dra.mock.plugin import wait_for
 from hack.cluster import images
 
 SLICES = f"{RESOURCE_API}/resourceslices"
+CHART = "deploy/chart"
 CDI_ROOT = Path("/var/run/cdi")
 KUBELET_ROOT = Path("/var/lib/kubelet")
 
 
-def kubectl(*arguments, text=None):
-    done = subprocess.run(["kubectl", *arguments], input=text, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def run(*command, text=None):
+    done = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr + done.stdout
     return done.stdout
+
+
+kubectl = functools.partial(run, "kubectl")
+helm = functools.partial(run, "helm")
 
 
 def control(action, component):
@@ -130,6 +140,35 @@ class Namespace:
         return self.api.request("POST", path, dict, body=body)
 
 
+@contextlib.contextmanager
+def churning(space):
+    """Pods come and go during the block. It gives a function that waits until some have."""
+    done, finished = threading.Event(), []
+
+    def churn(worker):
+        for turn in itertools.count():
+            pod = space.pod(f"pod-{worker}-{turn}")
+            # A failed call would be retried only after a minute.
+            space.wait_running(pod, seconds=30)
+            space.delete(pod, seconds=30)
+            finished.append(pod)
+            if done.is_set():
+                return
+
+    def let_pods_pass():
+        enough = len(finished) + 3
+        wait_for(lambda: len(finished) >= enough or any(w.done() for w in workers), "pods", 60)
+
+    with futures.ThreadPoolExecutor() as threads:
+        workers = [threads.submit(churn, worker) for worker in range(4)]
+        try:
+            yield let_pods_pass
+        finally:
+            done.set()
+    for worker in workers:
+        worker.result()
+
+
 def published(api):
     slices = api.request("GET", SLICES, dict)["items"]
     return {device["name"]: device for s in slices for device in s["spec"].get("devices") or []}
@@ -137,7 +176,7 @@ def published(api):
 
 def service_account_kubeconfig(path):
     config = json.loads(Path(os.environ["KUBECONFIG"]).read_text())
-    token = kubectl("create", "token", "gpu-dra", "-n", "kube-system", "--duration=3h")
+    token = kubectl("create", "token", "process-gpu-dra", "-n", "kube-system", "--duration=3h")
     config["users"][0]["user"] = {"token": token.strip()}
     path.write_text(json.dumps(config))
     return path

@@ -15,7 +15,9 @@ def kubeconfig(tmp_path_factory):
     """The plugin's own service account, so that the tests also prove the RBAC."""
     if "GPU_DRA_CLUSTER" not in os.environ:
         pytest.fail("these tests need the test cluster: run make e2e", pytrace=False)
-    cluster.kubectl("apply", "-f", "deploy/rbac.yaml", "-f", "deploy/examples/device-class.yaml")
+    parts = ("--show-only=templates/rbac.yaml", "--show-only=templates/device-classes.yaml")
+    manifests = cluster.helm("template", "process", cluster.CHART, "-n", "kube-system", *parts)
+    cluster.kubectl("apply", "-f", "-", text=manifests)
     return cluster.service_account_kubeconfig(tmp_path_factory.mktemp("account") / "kubeconfig")
 
 

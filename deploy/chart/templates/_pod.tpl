@@ -31,7 +31,6 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
   "DRIVER_ROOT_CTR_PATH" (printf "/host%s" $driverRoot | clean)
   "KUBELET_PLUGINS_DIRECTORY_PATH" .Values.kubeletPlugin.kubeletPluginsDirectoryPath
   "GPU_DRA_MOCK" (empty .Values.mockGPUs | ternary "" (include "gpu-dra.mockFolder" .))
-  "LOG_VERBOSITY" .Values.logVerbosity
   "LOGGING_FORMAT" .Values.loggingFormat) }}
 {{- end }}
 

@@ -52,6 +52,7 @@ spec:
             - name: POD_UID
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
             {{- $variables := dict
+              "LOG_VERBOSITY" .Values.logVerbosity
               "CDI_ROOT" .Values.cdiRoot
               "KUBELET_REGISTRAR_DIRECTORY_PATH" $plugin.kubeletRegistrarDirectoryPath
               "NVIDIA_CDI_HOOK_PATH" .Values.nvidiaCDIHookPath

@@ -15,9 +15,9 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "gpu-dra.labels" . | nindent 8 }}
+        {{- include "gpu-dra.selector" . | nindent 8 }}
         app.kubernetes.io/component: mps
-      annotations: {{- merge (dict "kubectl.kubernetes.io/default-container" "mps") .Values.kubeletPlugin.podAnnotations | toYaml | nindent 8 }}
+      annotations: {{- merge (dict "kubectl.kubernetes.io/default-container" "mps") .Values.mps.podAnnotations | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       {{- include "gpu-dra.podSpec" . | nindent 6 }}

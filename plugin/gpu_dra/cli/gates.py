@@ -25,17 +25,18 @@ _WITHOUT_EFFECT = {
     "NVMLDeviceHealthCheck",
     "TimeSlicingSettings",
 }
+KNOWN = _AVAILABLE | _UNAVAILABLE | _WITHOUT_EFFECT
 _SWITCH = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
 def parse(text: str) -> frozenset[str]:
     """The gates that are on. Of two entries for one gate, the last counts."""
-    switches, known = {}, _AVAILABLE | _UNAVAILABLE | _WITHOUT_EFFECT
+    switches = {}
     for entry in filter(None, map(str.strip, text.split(","))):
         name, _, value = map(str.strip, entry.partition("="))
-        if name not in known:
+        if name not in KNOWN:
             raise PluginError(
-                f"{name!r} is no feature gate; the gates are {', '.join(sorted(known))}"
+                f"{name!r} is no feature gate; the gates are {', '.join(sorted(KNOWN))}"
             )
         if value.lower() not in _SWITCH:
             raise PluginError(f"write {name}=true or {name}=false")

@@ -24,4 +24,6 @@ class SetComputeMode(Setting, frozen=True, tag="compute-mode"):
         try:
             node.hardware.call(self.gpu_uuid, lambda gpu: gpu.set_compute_mode(value), deadline)
         except nvml.NvmlError as error:
+            if error.code == "NOT_SUPPORTED" and value == DEFAULT:
+                return  # Such a GPU has no other mode.
             raise error.explained(f"set the compute mode of {self.gpu_uuid}") from error

@@ -23,6 +23,7 @@ from gpu_dra.devices.hardware import GoneError, Hardware
 from gpu_dra.devices.inventory import Inventory
 from gpu_dra.devices.journal import Change, Journal
 from gpu_dra.devices.shares import Shares
+from gpu_dra.errors import PluginError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +110,11 @@ class Setting(GpuStep, frozen=True):
 
     def revert(self, memo: str, node: Node, deadline: Deadline) -> None:
         # It is read first, so that a GPU that refused the change does not also refuse the rollback.
-        if not memo or self.read(node, deadline) != memo:
-            self.write(memo or self.default, node, deadline)
+        earlier, now = memo or self.default, None
+        with contextlib.suppress(*() if memo else (PluginError,)):  # It may never have been read.
+            now = self.read(node, deadline)
+        if now != earlier:
+            self.write(earlier, node, deadline)
 
 
 def in_stages(steps: Sequence[Step], act: Callable[[Step], None]) -> None:

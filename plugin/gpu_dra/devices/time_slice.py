@@ -1,5 +1,6 @@
 """The step that sets a whole GPU's time slice. NVML has no public call for it."""
 
+import os
 import re
 from typing import ClassVar
 
@@ -43,7 +44,7 @@ class SetTimeSlice(Setting, frozen=True, tag="time-slice"):
         root = node.roots.driver
         command = [str(programs.find(root, "nvidia-smi")), "compute-policy", "-i", self.gpu_uuid]
         # Not LD_LIBRARY_PATH, which would also bring in the driver root's libc.
-        environment = {"LD_PRELOAD": str(root.here(libraries.find_nvml(root)))}
+        environment = os.environ | {"LD_PRELOAD": str(root.here(libraries.find_nvml(root)))}
         try:
             seconds = min(SMI_SECONDS, deadline.remaining())
             return programs.run([*command, *arguments], environment, seconds)

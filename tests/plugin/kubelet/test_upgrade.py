@@ -5,6 +5,7 @@ from concurrent import futures
 import pytest
 
 from gpu_dra.mock.plugin import wait_for
+from tests import sharing
 from tests.observe import probe, tainted
 
 
@@ -51,3 +52,24 @@ def test_the_new_instance_is_ready_at_once_and_publishes_only_after_the_old_has_
         assert new.sockets.exist()
         assert kubelet.prepare() == {}
     assert [event["reason"] for event in server.events()] == ["GPUUnhealthy"]
+
+
+def test_the_old_instance_stays_registered_until_its_calls_have_ended(
+    old, new_plugin, server, node
+):
+    claim = server.allocate("slow", "gpu-0", config=[sharing.time_slice("Long")])
+    node.fault("nvidia-smi", delay=30)
+    with (
+        new_plugin(pod_uid="new") as new,
+        old.register() as kubelet,
+        new.register(),
+        futures.ThreadPoolExecutor() as threads,
+    ):
+        call = threads.submit(kubelet.prepare, claim)
+        wait_for(lambda: old.files_of(claim), "the record")
+        old.process.terminate()
+        wait_for(lambda: not old.sockets.dra.exists(), "the end of new calls")
+        assert old.sockets.registration.exists()
+        node.clear_faults()
+        assert call.result()[claim.uid].devices
+        assert old.process.wait(30) == 0

@@ -142,3 +142,12 @@ def test_a_gpu_is_open_from_its_first_use_to_the_end_of_the_session(node):
         mock("reset", node.folder, second, "--strict")
         pynvml.nvmlShutdown()
         mock("reset", node.folder, first, "--strict")
+
+
+def test_creators_at_once_with_exist_ok_get_one_node(folder):
+    def create(_):
+        return MockNode.create(folder / "shared", {"h100": 2}, exist_ok=True).show()
+
+    with futures.ThreadPoolExecutor() as threads:
+        first, *others = threads.map(create, range(4))
+    assert others == [first] * 3

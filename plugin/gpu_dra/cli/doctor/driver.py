@@ -91,6 +91,9 @@ def check_nodes(settings: Settings, find_runtime: Callable[[], Runtime]) -> Iter
 
 def check_hook(settings: Settings) -> Iterator[Finding]:
     path, source = settings.hook_path, settings.nvidia_cdi_hook_source
+    if path is None and settings.mock and not source:
+        yield ok("mock GPUs need none")
+        return
     if path is None:
         is_noexec = source and source.is_file()
         why = f"{settings.plugin_folder} is mounted noexec" if is_noexec else "none is set"
@@ -102,7 +105,9 @@ def check_hook(settings: Settings) -> Iterator[Finding]:
     is_ours = settings.nvidia_cdi_hook_path is None
     seen = path if is_ours else settings.on_host(path)
     if not seen.is_file():
-        fix = "restart the plugin" if is_ours else "install it, or correct NVIDIA_CDI_HOOK_PATH"
+        fix = "install it, or correct NVIDIA_CDI_HOOK_PATH"
+        if is_ours:
+            fix = "restart the plugin, which installs it before it serves"
         yield fail(f"the host has no {path}, so no GPU container starts", fix)
     elif not (os.access(seen, os.X_OK) and hook.can_run_from(seen)):
         yield fail(f"{path} cannot be run", "make it executable, on a mount without noexec")

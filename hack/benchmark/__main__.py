@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpu_dra.cluster.api import Api
 from gpu_dra.mock import MockNode
-from hack.benchmark import mig, running, sharing, workload
+from hack.benchmark import commands, mig, running, sharing, workload
 from hack.benchmark.calls import Figure
 from hack.benchmark.claims import Claims
 
@@ -51,12 +51,12 @@ def _subjects(options: argparse.Namespace, claims: Claims, scratch: str) -> list
                 partial(workload.measure, options.socket, options.cdi_root, claims, options.idle),
             )
         ]
-    commands = [shlex.split(command) for command in options.command]
-    if not commands:
+    plugins = [shlex.split(command) for command in options.command]
+    if not plugins:
         MockNode.create(scratch, {"h100": 8})
         return [("gpu-dra", partial(_measure_features, options, claims, scratch))]
     return [
-        (Path(c[0]).name, partial(_start_and_measure, c, claims, options.idle)) for c in commands
+        (Path(c[0]).name, partial(_start_and_measure, c, claims, options.idle)) for c in plugins
     ]
 
 
@@ -73,7 +73,7 @@ def _parse_options() -> argparse.Namespace:
     )
     subject.add_argument("--socket", type=Path, help="the DRA socket of a plugin that is running")
     parser.add_argument("--cdi-root", type=Path, default="/var/run/cdi", help="for --socket")
-    rows = ["plain", "mig", "sharing", "validate"]
+    rows = ["plain", "mig", "sharing", "commands"]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows, help="on the mock")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--idle", type=float, default=0, help="seconds to measure idle CPU for")
@@ -98,8 +98,8 @@ def _measure_features(options: argparse.Namespace, claims: Claims, folder: str) 
         yield from mig.measure(claims, options.idle)
     if "sharing" in options.rows:
         yield from sharing.measure(claims)
-    if "validate" in options.rows:
-        yield from sharing.measure_validate()
+    if "commands" in options.rows:
+        yield from commands.measure(claims, folder)
 
 
 main()

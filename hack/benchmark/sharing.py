@@ -1,19 +1,13 @@
 """The rows for each way of sharing, and for `validate`. They are for gpu-dra alone."""
 
-import statistics
-import subprocess
 import tempfile
-import time
 from collections.abc import Iterator
-from pathlib import Path
-
-import yaml
 
 from gpu_dra.mock import MockNode, kubelet
 from gpu_dra.mock.plugin import MpsSupervisor
 from hack.benchmark import running, workload
 from hack.benchmark.calls import Calls, Figure
-from hack.benchmark.claims import Claims, Json, gpu_config
+from hack.benchmark.claims import Claims, Json
 
 _GPUS = 8
 _SINGLE_CALLS = 16
@@ -54,25 +48,3 @@ def measure(claims: Claims) -> Iterator[Figure]:
                     yield f"{way}: one prepare with {count} held (ms)", calls.one_by_one(late)[0]
                 yield f"{way}: {count} unprepares at once (ms)", calls.unprepare(many)
             yield "Sharing: calls that failed and were sent again", calls.failures
-
-
-def measure_validate() -> Iterator[Figure]:
-    request = {"name": "gpu", "exactly": {"deviceClassName": "gpu.nvidia.com"}}
-    spec = {"spec": {"devices": {"requests": [request], "config": [gpu_config(_MPS)]}}}
-    head = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "spec": spec}
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "claims.yaml")
-        for count in (1, 1000):
-            documents = (head | {"metadata": {"name": f"claim-{n}"}} for n in range(count))
-            file.write_text(yaml.safe_dump_all(documents))
-            times = [_milliseconds([running.GPU_DRA, "validate", str(file)]) for _ in range(5)]
-            yield (
-                f"validate on {count:,} document{'s' * (count > 1)} (ms)",
-                statistics.median(times),
-            )
-
-
-def _milliseconds(command: list[str]) -> float:
-    start = time.perf_counter()
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    return (time.perf_counter() - start) * 1000

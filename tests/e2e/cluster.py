@@ -70,7 +70,7 @@ class Namespace:
     def pod(self, name, claim=None, containers=None, alias="gpus", **container_fields):
         """`containers` maps names to the request that each uses, or to None for all.
 
-        `alias` is the pod's name for the claim. See the known kubelet fault in docs/running.md.
+        `alias` is the pod's name for the claim. See the kubelet fault in troubleshooting.md.
         """
         if claim is None:
             claim = self.claim(name)["metadata"]["name"]

@@ -115,9 +115,13 @@ class GoPlugin:
         file.with_suffix(".new").rename(file)
 
     def _entry(self, claim, name, by_parent):
-        gpu = mig.gpu(self.node, name.partition("-mig-")[0])
         ids = [f"{KIND}={claim.uid}-{name}"]
         device = {"Requests": ["gpu"], "DeviceName": name, "CDIDeviceIDs": ids}
+        if "vfio" in name:
+            address = self.node.show()["gpus"][int(name.rpartition("-")[2])]["pciAddress"]
+            info = {"uuid": str(uuid.uuid5(uuid.NAMESPACE_DNS, address))}
+            return {"gpu": None, "mig": None, "vfio": {"info": info, "device": device}}
+        gpu = mig.gpu(self.node, name.partition("-mig-")[0])
         if "-mig-" not in name:
             return {"gpu": {"info": {"uuid": gpu["uuid"]}, "device": device}, "mig": None}
         [instance] = [i for i in gpu["instances"] if name.endswith(f"-{i['start']}")]
@@ -129,7 +133,7 @@ class GoPlugin:
     def _write_spec(self, claim, names):
         devices = []
         for name in names:
-            minor = int(name.split("-")[1])
+            minor = int(name.replace("vfio-", "").split("-")[1])
             node = {"path": f"/dev/nvidia{minor}", "type": "c", "major": 195, "minor": minor}
             devices.append(
                 {"name": f"{claim.uid}-{name}", "containerEdits": {"deviceNodes": [node]}}

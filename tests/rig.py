@@ -147,8 +147,9 @@ class Rig:
         return file
 
     def files(self):
-        """Specs, ledger, journal and wishes for MPS. Of a hold, only the name counts."""
+        """Specs, ledger, journal, metadata and wishes for MPS. Of a hold, only the name counts."""
         paths = (*self.cdi_root.rglob("*"), *self.state.glob("*/c[lh]*/**/*"))
+        paths += tuple(self.state.glob("*/metadata/**/*"))
         paths += tuple(self.settings.mps_folder.glob("*/wish*"))
         holds = dict.fromkeys(self.state.glob("*/holds/*/*"), b"")
         return holds | {path: path.read_bytes() for path in paths if path.is_file()}

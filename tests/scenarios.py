@@ -30,6 +30,7 @@ SCENARIOS = {
     "dynamic MIG": Scenario(({"device": "gpu-0-mig-1g10gb-19-6"},)),
     "time slice": Scenario(({"device": "gpu-1"},), (sharing.time_slice("Long"),)),
     "MPS share": Scenario((share("gpu-0", 1, "50Gi"),), (LIMITED,)),
+    "VFIO with metadata": Scenario(({"device": "gpu-vfio-0"},)),
 }
 # Mixtures of the above, for the state machine alone.
 MIXTURES = [
@@ -40,14 +41,15 @@ MIXTURES = [
     Scenario((share("gpu-0", 3, "20Gi"),), (sharing.time_slice("Short"),)),
     Scenario((share("gpu-1-mig-3g40gb-9-4", 4, "10Gi"),), (sharing.mps(kind="MigDeviceConfig"),)),
 ]
-GATES = frozenset({"DynamicMIG", "ConsumableShares"})
+GATES = frozenset({"DynamicMIG", "ConsumableShares", "PassthroughSupport", "DeviceMetadata"})
 SHARES = "memory"
 
 
 def set_up(node):
-    """On a node of four H100s. No claim above names gpu-2."""
+    """On a node of four H100s. No claim above names gpu-2, and gpu-vfio-0 is gpu-1."""
     [uuid] = [gpu["uuid"] for gpu in node.show()["gpus"] if gpu["minor"] == 3]
     node.mig(uuid, "3g.40gb")
+    (node.folder / "sys/bus/pci/drivers/vfio-pci").mkdir(exist_ok=True)
 
 
 def without_mig_uuids(value):

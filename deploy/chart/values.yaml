@@ -1,6 +1,6 @@
 # docs/values.md explains each value. Those that NVIDIA's chart also has keep its names.
 
-# Such as "h100=8" or "a100=2,t4=1": each node gets these mock GPUs in place of real ones.
+# Such as "h100=8", "a100=2,t4=1" or a board's name: each node gets these mock GPUs in place of real ones.
 mockGPUs: ""
 
 image:

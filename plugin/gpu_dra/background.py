@@ -7,6 +7,7 @@ from concurrent import futures
 from typing import TypeVar
 
 from gpu_dra import log
+from gpu_dra.deadline import Deadline
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -18,6 +19,21 @@ def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         return [work(item) for item in items]
     with futures.ThreadPoolExecutor(len(items), threading.current_thread().name) as threads:
         return list(threads.map(work, items))
+
+
+def within(work: Callable[[], R], deadline: Deadline, what: str) -> R:
+    """For work that cannot be cancelled. After a timeout it goes on in a thread of its own."""
+    outcome = futures.Future[R]()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:  # noqa: BLE001 - the caller gets it from the future.
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name=threading.current_thread().name, daemon=True).start()
+    deadline.wait(lambda seconds: bool(futures.wait([outcome], seconds).done), what)
+    return outcome.result()
 
 
 class Background:

@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 
 CHANGES = {
     *("os.chmod", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink"),
@@ -21,10 +22,22 @@ def die(*_):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def is_in_sysfs_write():
+    return any(
+        frame.f_code.co_qualname == "MockKernel._change" for frame, _ in traceback.walk_stack(None)
+    )
+
+
 def audit(event, arguments):
     is_write = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
     # The threads that serve calls, and those that they hand NVML work to.
-    if (event in CHANGES or is_write) and threading.current_thread().name[:3] in ("dra", "nvm"):
+    if threading.current_thread().name[:3] not in ("dra", "nvm"):
+        return
+    is_effect = event in CHANGES or is_write
+    if (is_effect or event == "fcntl.flock") and is_in_sysfs_write():
+        # The kernel finishes a write whoever is killed, so only its start counts.
+        is_effect = event == "fcntl.flock"
+    if is_effect:
         if event == "os.kill" and arguments[0] == os.getpid():
             return
         if event == "socket.connect" and not isinstance(arguments[1], str):

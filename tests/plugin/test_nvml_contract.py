@@ -97,7 +97,12 @@ def test_a_uuid_leads_back_to_its_gpu_and_an_unknown_one_is_not_found(handles):
 def test_every_gpu_can_be_read_and_probed(handles, scope):
     for index in range(len(handles)):
         gpu = reading.read(index, scope).gpu
-        assert WELL.after_vitals(reading.probe(gpu, scope.journal, whole=False)).fault is None
+        assert (
+            WELL.after_vitals(
+                reading.probe(gpu, scope.journal, nvml.Handle(gpu.index), whole=False)
+            ).fault
+            is None
+        )
         assert "Unknown" not in (gpu.architecture, gpu.brand)
         assert gpu.compute_capability >= (5, 0)
         assert gpu.memory_bytes is None or gpu.memory_bytes >= 1 << 30

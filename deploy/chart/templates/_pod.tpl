@@ -82,7 +82,7 @@ initContainers:
             "Leave it out with kubeletPlugin.nodeSelector." >&2
           exit 1
         fi
-        exec gpu-dra mock create --exist-ok "$0" --gpus "$1"
+        exec gpu-dra mock create --exist-ok "$0" --{{ contains "=" . | ternary "gpus" "board" }} "$1"
       - {{ include "gpu-dra.mockFolder" $ | replace "$" "$$" | quote }}
       - {{ quote . }}
     terminationMessagePolicy: FallbackToLogsOnError

@@ -1,5 +1,5 @@
 {{- if .Values.deviceClasses.enabled }}
-{{- range $name, $type := dict "gpu.nvidia.com" "gpu" "mig.nvidia.com" "mig" }}
+{{- range $name, $type := dict "gpu.nvidia.com" "gpu" "mig.nvidia.com" "mig" "vfio.gpu.nvidia.com" "vfio" }}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

@@ -4,7 +4,7 @@
 {{- range $name, $isOn := .Values.featureGates }}
 {{- $gates = append $gates (printf "%s=%v" $name $isOn) }}
 {{- end }}
-{{- range list "DeviceMetadata" "DRAListTypeAttributes" "FabricManagerPartitioning" "PassthroughSupport" }}
+{{- range list "DRAListTypeAttributes" "FabricManagerPartitioning" }}
 {{- if has (printf "%s=true" .) $gates }}
 {{- fail (printf "this version has no %s; set featureGates.%s to false" . .) }}
 {{- end }}

@@ -36,6 +36,10 @@ class Result(msgspec.Struct, frozen=True, rename="camel"):
     share_id: str | None = msgspec.field(default=None, name="shareID")
     consumed_capacity: dict[str, str] | None = None
 
+    @property
+    def main_request(self) -> str:
+        return self.request.partition("/")[0]
+
 
 class Opaque(msgspec.Struct, frozen=True):
     driver: str
@@ -55,6 +59,8 @@ class Allocation(msgspec.Struct, frozen=True):
     config: tuple[Config, ...] = ()
     pods: dict[str, str] = {}
     """The names of those that the claim was reserved for, by UID."""
+    pod_claim_name: str = ""
+    """What its pod calls a claim that was made from a template."""
 
 
 class _Allocated(msgspec.Struct, frozen=True):

@@ -80,6 +80,9 @@ KINDS: dict[str, type[DeviceConfig]] = {
 }
 
 
+KIND_BY_TYPE = {"gpu": "GpuConfig", "mig": "MigDeviceConfig", "vfio": "VfioDeviceConfig"}
+
+
 def decode(parameters: object, path: str) -> DeviceConfig:
     """`path` leads to the parameters, for the error."""
     kind: type[_Header] = _Header

@@ -51,6 +51,9 @@ class Holders:
                 _check_capacity(claim, want, rivals)
             holds[part.gpu_uuid].append(_Hold(claim, part))
 
+    def is_held(self, gpu_uuid: str) -> bool:
+        return self.ledger.is_held(gpu_uuid)
+
     def in_shares(self, gpu_uuid: str) -> dict[str, collections.Counter[str]]:
         """What shares take of each of the GPU's devices. Records are replaced whole."""
         taken: dict[str, collections.Counter[str]] = {}

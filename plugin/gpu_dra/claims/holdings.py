@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpu_dra.claims.inherit.steps import MpsDeployment
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.claims.record import Record
-from gpu_dra.devices.allocatable import gpu_name
+from gpu_dra.devices.allocatable import type_of
 from gpu_dra.devices.gpu import Gpu
 from gpu_dra.devices.mps import JoinMps
 from gpu_dra.devices.time_slice import SetTimeSlice
@@ -22,7 +22,7 @@ class Holding(NamedTuple):
 
     @property
     def type(self) -> str:
-        return "gpu" if gpu_name(self.device) == self.device else "mig"
+        return type_of(self.device)
 
     @property
     def share(self) -> dict[str, int] | None:
@@ -58,6 +58,7 @@ def _devices(
 ) -> Iterator[tuple[str, str, bool]]:
     yield from ((grant.device, grant.gpu_uuid, grant.admin_access) for grant in record.grants)
     if not record.grants:  # It was rebuilt, or cannot be read.
-        yield from ((part.device, part.gpu_uuid, False) for part in record.parts)
+        first = {part.device: part.gpu_uuid for part in reversed(record.parts)}
+        yield from ((device, uuid, False) for device, uuid in first.items())
         whole = ledger.gpus_held_by(record.claim.uid) - {part.gpu_uuid for part in record.parts}
         yield from ((names.get(uuid, uuid), uuid, False) for uuid in sorted(whole))

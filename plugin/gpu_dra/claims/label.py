@@ -13,7 +13,7 @@ _CLAIM = f"{DRIVER_NAME}/claim"
 _HELD = f"{DRIVER_NAME}/held"
 _ADMIN = f"{DRIVER_NAME}/admin-access"
 _PARTS = f"{DRIVER_NAME}/parts"
-_PAIR = re.compile(r"([\w-]+)=(GPU-[\w-]+)", re.ASCII)
+_PAIR = re.compile(r"([\w-]+)=([\w-]+)", re.ASCII)
 
 
 def write(claim: ClaimRef, grants: tuple[Grant, ...], parts: tuple[Part, ...]) -> dict[str, str]:
@@ -33,7 +33,8 @@ def claim(uid: str, annotations: dict[str, str]) -> ClaimRef:
 
 
 def held(annotations: dict[str, str]) -> set[str]:
-    return {uuid for _, uuid in _PAIR.findall(annotations.get(_HELD, ""))}
+    named = (uuid for _, uuid in _PAIR.findall(annotations.get(_HELD, "")))
+    return {*named, *(part.gpu_uuid for part in parts(annotations))}
 
 
 def parts(annotations: dict[str, str]) -> tuple[Part, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from gpu_dra import errors
 from gpu_dra.claims import plan
-from gpu_dra.claims.claim import ClaimRef
+from gpu_dra.claims.claim import Allocation, ClaimRef
 from gpu_dra.claims.departures import ClaimSource, Departures
 from gpu_dra.claims.holders import HeldError, Holders
 from gpu_dra.claims.inherit import plan as inherited
@@ -46,18 +46,13 @@ class Lifecycle:
             if earlier and self.ledger.is_unfinished(claim.uid):
                 self.release(claim.uid, deadline)
                 earlier = None
-            names = {result.device for result in allocation.results}
-            snapshot = self.node.checks.snapshot_with(names, deadline)
-            if earlier and earlier.is_inherited:
-                planned = inherited.again(claim, allocation, snapshot, self.node.site, earlier)
-            else:
-                planned = plan.plan(claim, allocation, snapshot, self.node.site, earlier)
-            if earlier:
-                plan.check_unchanged(earlier, planned.record)
-            else:
-                self.node.checks.require_untaken(planned.devices)
-            deadline.retry(lambda: self._take(planned, earlier, deadline))
-            return planned.record.grants
+
+            def attempt() -> tuple[Grant, ...]:
+                planned = self._plan(claim, allocation, earlier, deadline)
+                self._take(planned, earlier, deadline)
+                return planned.record.grants
+
+            return deadline.retry(attempt)
 
     def unprepare(self, claim: ClaimRef, deadline: Deadline) -> None:
         if claim.has_valid_uid:  # No other was ever prepared.
@@ -76,6 +71,21 @@ class Lifecycle:
 
     def lock_claim(self, uid: str, deadline: Deadline) -> contextlib.AbstractContextManager[None]:
         return self.locks.hold([f"claim {uid}"], deadline)
+
+    def _plan(
+        self, claim: ClaimRef, allocation: Allocation, earlier: Record | None, deadline: Deadline
+    ) -> Plan:
+        names = {result.device for result in allocation.results}
+        snapshot, site = self.node.checks.snapshot_with(names, deadline), self.node.site
+        if earlier and earlier.is_inherited:
+            planned = inherited.again(claim, allocation, snapshot, site, earlier)
+        else:
+            planned = plan.plan(claim, allocation, snapshot, site, earlier)
+        if earlier:
+            plan.check_unchanged(earlier, planned.record)
+        else:
+            self.node.checks.require_untaken(planned.devices)
+        return planned
 
     def _take(self, planned: Plan, earlier: Record | None, deadline: Deadline) -> None:
         record = planned.record
@@ -109,7 +119,8 @@ class Lifecycle:
         self._announce(record)
 
     def _announce(self, record: Record) -> None:
-        if any(part.share for part in record.parts):  # What is offered can depend on shares.
+        """What is offered can depend on shares, and a function on whether its GPU is held."""
+        if any(part.share for part in record.parts) or self.node.inventory.snapshot.functions:
             self.node.inventory.wake_listeners()
 
     @contextlib.contextmanager

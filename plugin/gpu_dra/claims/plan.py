@@ -1,23 +1,31 @@
 """Works out what a claim needs. Nothing here touches the node."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_cdi.spec import NO_EDITS
+from gpu_cdi.spec import NO_EDITS, Edits
 from gpu_dra import DRIVER_NAME
-from gpu_dra.claims import label, sharing, use
-from gpu_dra.claims.claim import Allocation, ClaimRef
+from gpu_dra.claims import label, metadata, passthrough, sharing, use
+from gpu_dra.claims.claim import Allocation, ClaimRef, Result
 from gpu_dra.claims.holders import Want
 from gpu_dra.claims.record import FORMAT_VERSION, Grant, Part, Record, RecordedStep, Share, in_order
 from gpu_dra.claims.use import Use
 from gpu_dra.devices import mig
 from gpu_dra.devices.allocatable import Allocatable
 from gpu_dra.devices.claim_spec import SpecDevice, WriteSpec
+from gpu_dra.devices.metadata import WriteMetadata
 from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.devices.step import Site
 from gpu_dra.devices.target import Target
+from gpu_dra.devices.vfio.nodes import VfioTarget
 from gpu_dra.errors import PluginError
+
+_Files = WriteSpec | WriteMetadata
+_Key = tuple[str, str | None]
+_Given = list[tuple[Result, Target | VfioTarget, str]]
+"""Each result with its device, and the UUID by which it is held."""
 
 
 class Plan(NamedTuple):
@@ -51,29 +59,47 @@ def plan(
     uses = use.of(allocation, snapshot, site.shares, earlier)
     owned = [one for one in uses if not one.result.admin_access]
     arranged = list(zip(owned, sharing.arrange(claim.uid, owned, site), strict=True))
-    devices = list({one.device.name: one.device for one in owned}.values())
+    passages = passthrough.of(allocation, snapshot, earlier)
 
+    devices = list({one.device.name: one.device for one in owned}.values())
+    steps: list[RecordedStep] = list(mig.steps(claim.uid, devices))
+    steps += (step for _, how in arranged for step in how.steps)
+    steps += (step for passage in passages for step in passage.steps(claim.uid))
     wants = [_want(one, how.terms) for one, how in arranged]
-    parts = tuple(want.part for want in wants if want.part.size or want.part.share)
-    edits = {_key(one): how.edits for one, how in arranged}
-    in_spec: dict[tuple[str, str | None], SpecDevice] = {}
-    for one in uses:
+    parts = [want.part for want in wants if want.part.size or want.part.share]
+    for passage in passages:
+        devices += passage.devices
+        parts += passage.parts
+        wants += (Want(part, {}) for part in passage.parts)
+
+    edits = {_key(one.result): how.edits for one, how in arranged}
+    given: _Given = [(one.result, Target.of(one.device), one.device.gpu.uuid) for one in uses]
+    given += ((passage.result, passage.target, passage.uuid) for passage in passages)
+    in_spec = _spec_devices(given, edits)
+    if site.has_metadata:
+        steps.append(files := metadata.step(claim, allocation, snapshot, site.metadata_root))
+        for result in allocation.results:
+            mount = metadata.edits(files, claim, allocation, result.main_request)
+            device = in_spec[_key(result)]
+            in_spec[_key(result)] = replace(device, additions=device.additions + mount)
+
+    grants = tuple(Grant.of(r, uuid, in_spec[_key(r)].cdi_ids(claim.uid)) for r, _, uuid in given)
+    annotations = label.write(claim, grants, tuple(parts))
+    steps.append(WriteSpec(claim.uid, site.cdi_root, tuple(in_spec.values()), annotations))
+    held = tuple(dict.fromkeys(want.part.gpu_uuid for want in wants))
+    record = Record(FORMAT_VERSION, claim, held, grants, in_order(steps), tuple(parts))
+    return Plan(replace(record, pods=allocation.pods), devices, wants)
+
+
+def _spec_devices(given: _Given, edits: Mapping[_Key, Edits]) -> dict[_Key, SpecDevice]:
+    found: dict[_Key, SpecDevice] = {}
+    for result, target, _ in given:
         # A device's first share has the Go plugin's name, which the kubelet keeps over a reboot.
-        is_further = any(name == one.device.name for name, _ in in_spec)
-        suffix = one.result.share_id if is_further else None
-        device = SpecDevice(Target.of(one.device), suffix, edits.get(_key(one), NO_EDITS))
-        in_spec.setdefault(_key(one), device)
-    grants = tuple(
-        Grant.of(one.result, one.device.gpu.uuid, in_spec[_key(one)].cdi_ids(claim.uid))
-        for one in uses
-    )
-    sharing_steps = (step for _, how in arranged for step in how.steps)
-    changes = in_order([*mig.steps(claim.uid, devices), *sharing_steps])
-    annotations = label.write(claim, grants, parts)
-    spec = WriteSpec(claim.uid, site.cdi_root, tuple(in_spec.values()), annotations)
-    held = tuple(dict.fromkeys(device.gpu.uuid for device in devices))
-    record = Record(FORMAT_VERSION, claim, held, grants, (*changes, spec), parts, allocation.pods)
-    return Plan(record, devices, wants)
+        suffix = result.share_id if any(name == result.device for name, _ in found) else None
+        found.setdefault(
+            _key(result), SpecDevice(target, suffix, edits.get(_key(result), NO_EDITS))
+        )
+    return found
 
 
 def _want(one: Use, terms: str) -> Want:
@@ -84,8 +110,8 @@ def _want(one: Use, terms: str) -> Want:
     return Want(Part(gpu.uuid, one.device.name, slices.start, len(slices), share), capacity)
 
 
-def _key(one: Use) -> tuple[str, str | None]:
-    return one.result.device, one.result.share_id
+def _key(result: Result) -> _Key:
+    return result.device, result.share_id
 
 
 def check_unchanged(prepared: Record, planned: Record) -> None:
@@ -100,12 +126,12 @@ def check_unchanged(prepared: Record, planned: Record) -> None:
 
 def outdated_steps(prepared: Record, planned: Record) -> list[RecordedStep]:
     """Those that changed settings have replaced. A rebuilt record's steps are only a guess."""
-    # A spec is replaced in one go, as a container may be restarting.
-    files = {step.file for step in planned.steps if isinstance(step, WriteSpec)}
+    # Files are replaced in one go, as a container may be restarting.
+    files = {step.file for step in planned.steps if isinstance(step, _Files)}
     return [
         step
         for step in reversed(prepared.steps if prepared.grants else ())
-        if step not in planned.steps and not (isinstance(step, WriteSpec) and step.file in files)
+        if step not in planned.steps and not (isinstance(step, _Files) and step.file in files)
     ]
 
 

@@ -7,7 +7,7 @@ from gpu_dra import DRIVER_NAME
 from gpu_dra.claims import config
 from gpu_dra.claims.claim import Allocation, Result
 from gpu_dra.claims.config import ConfigError, DeviceConfig
-from gpu_dra.devices.allocatable import gpu_name
+from gpu_dra.devices.allocatable import type_of
 
 
 class Entry(NamedTuple):
@@ -31,9 +31,9 @@ def decode_all(allocation: Allocation) -> list[Entry]:
 
 def winner(entries: list[Entry], result: Result) -> Entry | None:
     """Configs are not merged. One that names no request holds only for devices of its kind."""
-    kind = "GpuConfig" if gpu_name(result.device) == result.device else "MigDeviceConfig"
+    kind = config.KIND_BY_TYPE[type_of(result.device)]
     for entry in entries:
-        is_named = bool({result.request, result.request.partition("/")[0]} & {*entry.requests})
+        is_named = bool({result.request, result.main_request} & {*entry.requests})
         if entry.config.kind == kind and (is_named or not entry.requests):
             return entry
         if is_named:

@@ -11,6 +11,8 @@ from gpu_dra.claims.ledger import DamagedError, Ledger
 from gpu_dra.claims.record import FORMAT_VERSION, Record, RecordedStep, in_order
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.devices.journal import Journal
+from gpu_dra.devices.metadata import WriteMetadata
+from gpu_dra.devices.step import Site
 from gpu_dra.events import Events
 
 
@@ -18,7 +20,7 @@ from gpu_dra.events import Events
 class Recall:
     ledger: Ledger
     journal: Journal
-    cdi_root: str
+    site: Site
     events: Events
     inherit: Callable[[str], Record | None]
     """Writes the record anew if the claim is the Go plugin's."""
@@ -32,14 +34,15 @@ class Recall:
         except DamagedError as error:
             damage = str(error)
 
-        spec = WriteSpec(uid, self.cdi_root)
+        spec = WriteSpec(uid, self.site.cdi_root)
         annotations, held = spec.stored_annotations(), self.ledger.gpus_held_by(uid)
         if damage is None and annotations is None and not held:
             return None
         if record := self.inherit(uid):
             return record
         claim, held = label.claim(uid, annotations or {}), held | label.held(annotations or {})
-        steps, parts = (*self._journaled(uid, held), spec), label.parts(annotations or {})
+        files, parts = WriteMetadata(uid, self.site.metadata_root), label.parts(annotations or {})
+        steps = (*self._journaled(uid, held), files, spec)
         record = Record(FORMAT_VERSION, claim, tuple(sorted(held)), (), steps, parts)
         self._replace(record, damage)
         return record

@@ -9,9 +9,11 @@ from gpu_dra.claims.claim import ClaimRef, Result
 from gpu_dra.claims.inherit.steps import InCheckpoint, MpsDeployment
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.devices.compute_mode import SetComputeMode
+from gpu_dra.devices.metadata import WriteMetadata
 from gpu_dra.devices.mig import EnableMig, MakeInstance
 from gpu_dra.devices.mps import JoinMps
 from gpu_dra.devices.time_slice import SetTimeSlice
+from gpu_dra.devices.vfio.bind import BindVfio
 
 FORMAT_VERSION = 1
 
@@ -24,6 +26,8 @@ RecordedStep = (
     | SetTimeSlice
     | JoinMps
     | MpsDeployment
+    | BindVfio
+    | WriteMetadata
     | WriteSpec
 )
 
@@ -31,7 +35,7 @@ RecordedStep = (
 def in_order(steps: Iterable[RecordedStep]) -> tuple[RecordedStep, ...]:
     """Each once."""
     kinds = typing.get_args(RecordedStep)
-    unique = {repr(step): step for step in steps}.values()  # Not all can be hashed.
+    unique = {msgspec.json.encode(step): step for step in steps}.values()  # Not all can be hashed.
     return tuple(sorted(unique, key=lambda step: kinds.index(type(step))))
 
 
@@ -48,7 +52,7 @@ class Grant(msgspec.Struct, frozen=True, omit_defaults=True):
     @classmethod
     def of(cls, result: Result, gpu_uuid: str, cdi_ids: tuple[str, ...]) -> typing.Self:
         # The kubelet matches a container's request against this, and strips nothing.
-        request, is_admin = result.request.partition("/")[0], bool(result.admin_access)
+        request, is_admin = result.main_request, bool(result.admin_access)
         return cls(request, result.device, gpu_uuid, is_admin, cdi_ids, result.share_id)
 
 

@@ -10,6 +10,7 @@ from gpu_dra.claims.record import Record
 from gpu_dra.devices.allocatable import Allocatable
 from gpu_dra.devices.shares import Shares
 from gpu_dra.devices.snapshot import Snapshot
+from gpu_dra.devices.vfio import function
 from gpu_dra.errors import PluginError
 
 
@@ -33,7 +34,7 @@ def of(
 ) -> list[Use]:
     kept = {p.device: p.share.capacity for p in earlier.parts if p.share} if earlier else {}
     entries, uses = precedence.decode_all(allocation), []
-    for result in allocation.results:
+    for result in (r for r in allocation.results if not function.is_named(r.device)):
         device = snapshot.device(result.device)
         entry = None if result.admin_access else precedence.winner(entries, result)
         capacity = shares.capacity(device.capacity) if shares else device.capacity

@@ -53,8 +53,13 @@ class Core:
         self.inventory, self.session = Inventory(), Session(roots, machine.load_library)
         self.health = HealthStore(boot.folder, self.locks, self.events)
         ledger, journal = Ledger(boot.folder), Journal(str(boot.folder))
-        dynamic_mig = gates.DYNAMIC_MIG in settings.feature_gates
-        scope = Scope(str(roots.host), journal, settings.exclude_gpus, dynamic_mig)
+        scope = Scope(
+            str(roots.host),
+            journal,
+            settings.exclude_gpus,
+            dynamic_mig=gates.DYNAMIC_MIG in settings.feature_gates,
+            passthrough=gates.PASSTHROUGH in settings.feature_gates,
+        )
         surveyor = Surveyor(self.session, functools.partial(examine, scope), scope)
 
         def troubles() -> dict[str, str]:
@@ -66,9 +71,16 @@ class Core:
         hook_path = str(settings.hook_path) if settings.hook_path else None
         self.driver_spec = DriverSpec(cdi_root, roots, hook_path, self.locks)
         self._device_plugin = rival = DevicePlugin(settings.kubelet_roots)
-        checks = Checks(self.inventory, self.session, surveyor, self.health, journal, rival)
         hardware = Hardware(self.inventory, self.session, surveyor)
-        site = Site(cdi_root, str(settings.mps_folder), boot.id, settings.consumable_shares)
+        checks = Checks(self.inventory, self.session, hardware, self.health, journal, rival)
+        site = Site(
+            cdi_root,
+            str(settings.mps_folder),
+            boot.id,
+            f"{boot.folder}/metadata",
+            settings.consumable_shares,
+            has_metadata=gates.METADATA in settings.feature_gates,
+        )
         node = Node(
             settings.node_name,
             self.inventory,
@@ -78,13 +90,15 @@ class Core:
             site,
             roots,
             self.driver_spec,
+            self.locks,
+            machine.kernel,
             delete_deployment,
         )
         kubelet, file = KubeletState(settings.kubelet_roots), folder / checkpoint.NAME
         self._takeover = Takeover(
             node, ledger, self.locks, kubelet, self.events, file, settings.inherit_dynamic_mig
         )
-        recall = Recall(ledger, journal, cdi_root, self.events, self._takeover.adopt)
+        recall = Recall(ledger, journal, site, self.events, self._takeover.adopt)
         holders = Holders(ledger, allows_shares=site.shares is not None)
         self.lifecycle = Lifecycle(
             node, ledger, holders, recall, self.locks, source, Departures(source)
@@ -96,9 +110,9 @@ class Core:
         self._announced: dict[str, str] = {}
 
     def offer(self, kept: offer.Kept) -> offer.Offer | None:
-        snapshot, in_shares = self.inventory.snapshot, self.lifecycle.holders.in_shares
+        snapshot = self.inventory.snapshot
         taken = self._device_plugin.taken(snapshot.gpus.values())
-        return offer.offer(snapshot, self._terms, kept, in_shares, taken)
+        return offer.offer(snapshot, self._terms, kept, self.lifecycle.holders, taken)
 
     def taken(self) -> dict[str, str]:
         return self._device_plugin.taken(self.inventory.snapshot.gpus.values())

@@ -5,14 +5,11 @@ from gpu_dra.errors import PluginError
 CONSUMABLE_SHARES = "ConsumableShares"
 DYNAMIC_MIG = "DynamicMIG"
 
-_AVAILABLE = {CONSUMABLE_SHARES, DYNAMIC_MIG}
+METADATA = "DeviceMetadata"
+PASSTHROUGH = "PassthroughSupport"
+_AVAILABLE = {CONSUMABLE_SHARES, DYNAMIC_MIG, METADATA, PASSTHROUGH}
 # Switching one of these on changes what is published, so it must not be ignored.
-_UNAVAILABLE = {
-    "DeviceMetadata",
-    "DRAListTypeAttributes",
-    "FabricManagerPartitioning",
-    "PassthroughSupport",
-}
+_UNAVAILABLE = {"DRAListTypeAttributes", "FabricManagerPartitioning"}
 _WITHOUT_EFFECT = {
     "ComputeDomainCliques",
     "ContextualLogging",

@@ -10,6 +10,7 @@ from typing import Self
 import msgspec
 
 from gpu_cdi.roots import Root, Roots
+from gpu_dra.devices.vfio.kernel import Kernel, Linux
 
 
 class Machine(msgspec.Struct, frozen=True):
@@ -50,3 +51,11 @@ class Machine(msgspec.Struct, frozen=True):
         from gpu_dra.mock import MockNode
 
         return lambda _: MockNode(self.host_root).library()
+
+    @property
+    def kernel(self) -> Kernel:
+        if not self.is_mock:
+            return Linux(Path(self.host_root))
+        from gpu_dra.mock import MockNode
+
+        return MockNode(self.host_root).kernel()

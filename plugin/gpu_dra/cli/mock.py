@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 
 from gpu_dra.mock import MockNode
+from gpu_dra.mock.boards import BOARDS
 from gpu_dra.mock.models import MODELS
 
 _folder = click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
@@ -33,14 +34,18 @@ def mock() -> None:
     "--gpus",
     metavar="MODEL=N",
     multiple=True,
-    required=True,
     callback=_counts,
     help=f"Repeat it for a mixed node. Models: {', '.join(MODELS)}.",
 )
+@click.option(
+    "--board", type=click.Choice(list(BOARDS)), help="GPUs with NVLink and PCIe switches."
+)
 @click.option("--exist-ok", is_flag=True, help="Keep a mock node that is already there.")
-def create(folder: Path, gpus: list[tuple[str, int]], exist_ok: bool) -> None:
+def create(folder: Path, gpus: list[tuple[str, int]], board: str | None, exist_ok: bool) -> None:
     """Make a mock node in a new or empty folder."""
-    MockNode.create(folder, gpus, exist_ok=exist_ok)
+    if bool(gpus) == bool(board):
+        raise click.UsageError("give either --gpus or --board")
+    MockNode.create(folder, gpus, board=board, exist_ok=exist_ok)
 
 
 @mock.command()
@@ -123,7 +128,8 @@ def fault(
 ) -> None:
     """Make an NVML function fail or wait. Name it without its version suffix.
 
-    FUNCTION can also be nvidia-smi or nvidia-cuda-mps-control, which --error DIE kills.
+    FUNCTION can also be nvidia-smi or nvidia-cuda-mps-control, which --error DIE kills,
+    or the kernel's bind, unbind or modprobe, with an error such as EIO.
     """
     if clear and not any((function, error, delay, gpu, times)):
         MockNode(folder).clear_faults()
@@ -131,6 +137,15 @@ def fault(
         MockNode(folder).fault(function, error=error, delay=delay, gpu=gpu, times=times)
     else:
         raise click.UsageError("give FUNCTION with --error or --delay, or give --clear alone")
+
+
+@mock.command()
+@_folder
+@_uuid
+@click.argument("driver", type=click.Choice(["nvidia", "vfio-pci"]))
+def bind(folder: Path, uuid: str, driver: str) -> None:
+    """Give a GPU to a driver, as an administrator would."""
+    MockNode(folder).bind(uuid, driver)
 
 
 @mock.command()

@@ -80,7 +80,20 @@ def _devices(
     roster: Roster, stored: StoredHealth, troubles: Mapping[str, str], taken: Mapping[str, str]
 ) -> Iterator[Device]:
     for name in roster.vanished:
-        yield Device(name, "gpu", None, health="unhealthy", reason="it is no longer on the bus")
+        kind = allocatable.type_of(name)
+        yield Device(name, kind, None, health="unhealthy", reason="it is no longer on the bus")
+    gpus = {gpu.pci_address: gpu for gpu in (*roster.away, *roster.gpus)}
+    for found in roster.functions:
+        known = gpus.get(found.address)
+        fault = known and stored.read(known.uuid).health.fault
+        yield Device(
+            found.name,
+            "vfio",
+            known.uuid if known else None,
+            found.product_name or (known.product_name if known else None),
+            health="unhealthy" if fault else "healthy",
+            reason=fault.message if fault else found.obstacle and f"not offered: {found.obstacle}",
+        )
     for gpu in roster.entries:
         if isinstance(gpu, Withheld):
             yield Device(gpu.name, "gpu", gpu.uuid, reason=f"not offered: {gpu.reason}")
@@ -127,7 +140,7 @@ def _lacks_spec(one: Holding) -> bool:
     return is_partition and one.is_prepared and not all(map(os.path.exists, specs))
 
 
-def _by_numbers(device: Device) -> tuple[list[int], str]:
-    """A GPU, then its partitions by their place."""
+def _by_numbers(device: Device) -> tuple[bool, list[int], str]:
+    """A GPU, then its partitions by their place. The functions come last."""
     numbers = [int(number) for number in re.findall(r"\d+", device.name)]
-    return numbers[:1] + numbers[1:][-1:], device.name
+    return device.type == "vfio", numbers[:1] + numbers[1:][-1:], device.name

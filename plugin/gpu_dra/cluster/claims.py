@@ -4,6 +4,7 @@ import re
 import threading
 
 import msgspec
+from msgspec.structs import replace
 
 from gpu_dra.claims.claim import Allocation, ClaimRef, ClaimStatus
 from gpu_dra.cluster import api
@@ -22,8 +23,17 @@ class _GoneError(PluginError):
     pass
 
 
+class _Annotations(msgspec.Struct, frozen=True):
+    alias: str = msgspec.field(default="", name="resource.kubernetes.io/pod-claim-name")
+
+
+class _Metadata(msgspec.Struct):
+    uid: str
+    annotations: _Annotations = _Annotations()
+
+
 class _Claim(msgspec.Struct):
-    metadata: ClaimRef
+    metadata: _Metadata
     status: ClaimStatus | None = None
 
 
@@ -54,7 +64,7 @@ class ClaimReader:
             raise _GoneError(
                 "it is not allocated; let the scheduler place the pod, without spec.nodeName"
             )
-        return allocation
+        return replace(allocation, pod_claim_name=found.metadata.annotations.alias)
 
     def is_gone(self, claim: ClaimRef, deadline: Deadline) -> bool:
         if not claim.name:

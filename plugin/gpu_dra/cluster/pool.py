@@ -16,6 +16,7 @@ PATH = f"{api.RESOURCE_API}/resourceslices"
 _MAX_DEVICES = 128
 _MAX_DEVICES_WITH_TAINTS_OR_COUNTERS = 64
 _MAX_COUNTER_SETS = 8
+_MAX_COUNTERS = 32
 _MAX_NAME = 253
 
 
@@ -91,22 +92,24 @@ def _contents(
     if counters_apart:
         yield from ((None, sets) for sets in _chunks(offer.counter_sets, _MAX_COUNTER_SETS))
     # Devices that exist come first, so that a partition is made only if none is at hand.
-    groups: dict[str | None, list[Device]] = {None: []}
+    small = [found for found in offer.counter_sets if len(found.counters) == 1]
+    large = [found for found in offer.counter_sets if len(found.counters) > 1]
+    # With DRAConsumableCapacity, the 1.34 scheduler crashes if a request's count is larger than a
+    # slice that it takes from. So small sets share a slice, which a few plain devices join.
+    groups = [*_chunks(small, _MAX_COUNTERS), *((found,) for found in large)]
+    places = {found.name: number for number, sets in enumerate(groups) for found in sets}
+    members: list[list[Device]] = [[] for _ in groups]
+    plain: list[Device] = []
     for device in offer.devices:
-        name = next((use.counter_set for use in device.consumes_counters), None)
-        groups.setdefault(name, []).append(device)
-    plain = groups.pop(None)
+        uses = device.consumes_counters
+        (members[places[uses[0].counter_set]] if uses else plain).append(device)
     if groups and not counters_apart and len(plain) <= _MAX_DEVICES // 2:
-        # With DRAConsumableCapacity, the 1.34 scheduler crashes if a request's count is larger
-        # than a slice that it takes from. So a few plain devices get no slice of their own.
-        first = next(iter(groups))
-        groups[first], plain = plain + groups[first], []
-    for name, devices in {None: plain, **groups}.items():
-        if name and not counters_apart:
-            sets = tuple(found for found in offer.counter_sets if found.name == name)
-            yield _roomiest_first(devices, offer.by_room), sets
+        members[0], plain = plain + members[0], []
+    for sets, devices in (((), plain), *zip(groups, members, strict=True)):
+        if sets and not counters_apart:
+            yield from [(_roomiest_first(devices, offer.by_room), sets)] if devices else ()
         else:
-            is_small = name or any(device.taints for device in devices)
+            is_small = sets or any(device.taints for device in devices)
             size = _MAX_DEVICES_WITH_TAINTS_OR_COUNTERS if is_small else _MAX_DEVICES
             yield from ((_roomiest_first(c, offer.by_room), None) for c in _chunks(devices, size))
 
@@ -116,10 +119,11 @@ def _roomiest_first(devices: Sequence[Device], by_room: Sequence[str]) -> tuple[
     if not by_room:
         return tuple(devices)
     rank = {name: number for number, name in enumerate(by_room)}
-    best = min(devices, key=lambda device: rank[device.name])
+    best = min(devices, key=lambda device: rank.get(device.name, len(rank)))
 
     def place(device: Device) -> int:
-        return len(rank) if device.consumes_counters and device is not best else rank[device.name]
+        is_free = device is best or not device.consumes_counters
+        return rank.get(device.name, len(rank)) if is_free else len(rank)
 
     return tuple(sorted(devices, key=place))
 

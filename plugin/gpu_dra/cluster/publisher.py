@@ -165,7 +165,8 @@ def _warn_of_drops(wished: Offer, kept: Kept) -> None:
         )
     if not kept.counters and wished.counter_sets:
         log.warning(
-            "the API server drops counters, so no partition is offered on demand; "
+            "the API server drops counters, so no partition is offered on demand, and a GPU's "
+            "VFIO form is withdrawn only once a claim is prepared on it; "
             "turn on the cluster's DRAPartitionableDevices gate"
         )
     if not kept.shares and any(device.allow_multiple_allocations for device in wished.devices):

@@ -9,6 +9,7 @@ from gpu_dra import nvml
 from gpu_dra.devices import counters
 from gpu_dra.devices.gpu import Gpu
 from gpu_dra.devices.layout import overlap
+from gpu_dra.devices.vfio import function
 
 # By NVML's profile index.
 _SUFFIXES = {
@@ -90,6 +91,10 @@ def of(gpu: Gpu, *, dynamic: bool) -> tuple[Allocatable, ...]:
 
 def gpu_name(device_name: str) -> str:
     return device_name.partition("-mig-")[0]
+
+
+def type_of(device_name: str) -> str:
+    return "vfio" if function.is_named(device_name) else "mig" if "-mig-" in device_name else "gpu"
 
 
 def complaints(gpu: Gpu) -> Iterator[str]:

@@ -7,13 +7,18 @@ from gpu_dra.devices.snapshot import Snapshot
 
 
 def log_between(before: Snapshot, after: Snapshot, excluded: frozenset[str]) -> None:
+    known = {(found.name, found.obstacle) for found in before.functions}
+    for found in after.functions:
+        if found.obstacle and (found.name, found.obstacle) not in known:
+            log.warning("a GPU is not offered for VFIO", device=found.name, reason=found.obstacle)
     if after.problem:
         log.error("no GPU is offered", error=after.problem)
         return
+    away = {gpu.pci_address for gpu in after.away}
     for entry in after.found:
         if isinstance(entry, Gpu):
             _log_gpu(entry, before, after)
-        elif entry not in before.found:
+        elif entry not in before.found and entry.pci_address not in away:
             log.warning("a GPU is not offered", device=entry.name, reason=entry.reason)
     was, now = _static(before), _static(after)
     for name, uuid in now.items() - was.items():

@@ -9,13 +9,13 @@ from gpu_dra.deadline import Deadline
 from gpu_dra.devices import reading
 from gpu_dra.devices.allocatable import Allocatable
 from gpu_dra.devices.device_plugin import DevicePlugin
+from gpu_dra.devices.hardware import Hardware, LostError
 from gpu_dra.devices.health import WELL, Health
 from gpu_dra.devices.health_store import HealthStore
 from gpu_dra.devices.inventory import Inventory
 from gpu_dra.devices.journal import Journal
 from gpu_dra.devices.session import Session
 from gpu_dra.devices.snapshot import Snapshot
-from gpu_dra.devices.survey import Surveyor
 from gpu_dra.errors import PassingError, PluginError
 
 
@@ -23,13 +23,16 @@ from gpu_dra.errors import PassingError, PluginError
 class Checks:
     inventory: Inventory
     session: Session
-    surveyor: Surveyor
+    hardware: Hardware
     store: HealthStore
     journal: Journal
     device_plugin: DevicePlugin
 
     def snapshot_with(self, names: set[str], deadline: Deadline) -> Snapshot:
-        """A fresh one if the last is of another driver, or lacks a device that may be back."""
+        """A fresh one if the last is of another driver, or lacks a device that may be back.
+
+        A function always gets one, since its GPU may have just changed drivers.
+        """
         snapshot = self.inventory.snapshot
         if names <= snapshot.devices.keys() and not self.session.driver_changed():
             return snapshot
@@ -63,12 +66,13 @@ class Checks:
             health = deadline.retry(lambda: self._health_now(devices, deadline))
         except PluginError as error:
             self.inventory.want_scan()
-            if not reading.failure(error).lost:
+            cause = error.__cause__ if isinstance(error, LostError) else error
+            if not (isinstance(cause, PluginError) and reading.failure(cause).lost):
                 raise PluginError(
                     f"device {devices[0].name} ({gpu.uuid}) is not usable: {error}; "
                     "check it with nvidia-smi on the node, or delete the pod to get another GPU"
                 ) from error
-            health = WELL.after_failure(str(error), lost=True)
+            health = WELL.after_failure(str(cause), lost=True)
         for device in devices:
             if fault := health.fault_in(device.slices):
                 raise PluginError(
@@ -86,7 +90,7 @@ class Checks:
             if is_sick(health := self.store.read(gpu.uuid).health):
                 return health
         probe = functools.partial(reading.probe, gpu, self.journal, whole=whole)
-        health = health.after_vitals(self.surveyor.call(gpu.index, probe, deadline))
-        if health.fault or self.session.is_spared(gpu.index):
+        health = health.after_vitals(self.hardware.call(gpu.uuid, probe, deadline))
+        if health.fault:
             self.inventory.want_scan()
         return health

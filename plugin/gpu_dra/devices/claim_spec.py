@@ -9,6 +9,7 @@ from gpu_dra.deadline import Deadline
 from gpu_dra.devices import driver_spec, layout
 from gpu_dra.devices.step import Node, Step
 from gpu_dra.devices.target import Target
+from gpu_dra.devices.vfio.nodes import VfioTarget
 from gpu_dra.errors import PluginError
 
 # Kind, device names and file name are the Go plugin's, so one claim never has two rival specs.
@@ -25,10 +26,12 @@ def device_id(claim_uid: str, device: str) -> str:
 
 
 class SpecDevice(msgspec.Struct, frozen=True, omit_defaults=True):
-    target: Target
+    target: Target | VfioTarget
     share_id: str | None = None
     edits: Edits = NO_EDITS
     """What other steps need in the container."""
+    additions: Edits = NO_EDITS
+    """More of that, which need not win over the driver's and so changes no ID."""
 
     def cdi_names(self, claim_uid: str) -> tuple[str, ...]:
         """Its edits are a CDI device of their own, so that they can follow the driver's and win."""
@@ -38,7 +41,8 @@ class SpecDevice(msgspec.Struct, frozen=True, omit_defaults=True):
     def cdi_ids(self, claim_uid: str) -> tuple[str, ...]:
         own, *last = (names.device_id(_KIND, name) for name in self.cdi_names(claim_uid))
         # The device's own ID is first, because the kubelet reports its health under the first.
-        return own, driver_spec.DEVICE_ID, *last
+        files = (driver_spec.DEVICE_ID,) if isinstance(self.target, Target) else ()
+        return own, *files, *last
 
 
 _Instances = list[tuple[Target, str]]
@@ -61,27 +65,23 @@ class WriteSpec(Step, frozen=True, tag="spec"):
         return folder.file(self.cdi_root, _KIND, self.claim_uid)
 
     def apply(self, node: Node, deadline: Deadline) -> None:
-        snapshot = node.inventory.snapshot
-        if snapshot.versions is None:
-            raise PluginError(snapshot.problem)
-        installed = node.driver_spec.ensure(snapshot.versions.driver, deadline)
-        annotations = dict(self.annotations)
+        annotations, common = dict(self.annotations), Edits(env=(driver.NO_OTHER_GPUS,))
         devices: list[Device] = []
         opened: _Instances = []
+        installed = None
         for device in self.devices:
-            if (target := device.target).place is None:
-                edits = installed.gpu_edits(target.minor, target.pci_address)
+            if isinstance(target := device.target, VfioTarget):
+                edits = target.edits(node.roots.host)
             else:
-                instance, compute = target.require_instance(node, deadline)
-                graphics = target.pci_address if target.place.has_graphics else None
-                edits = installed.driver.mig_edits(target.minor, instance.id, compute.id, graphics)
-                opened.append((target, layout.identity(instance)))
+                installed = installed or _installed(node, deadline)
+                edits = _gpu_edits(target, installed, opened, node, deadline)
+            edits = edits if device.additions == NO_EDITS else edits + device.additions
             pieces = (edits + device.edits,) if self.stands_alone else (edits, device.edits)
             devices += map(Device, device.cdi_names(self.claim_uid), pieces)
         if opened:
             annotations[_INSTANCES] = msgspec.json.encode(opened).decode()
-        alone = installed.driver.common_edits
-        common = alone if self.stands_alone else Edits(env=(driver.NO_OTHER_GPUS,))
+        if self.stands_alone and installed:
+            common = installed.driver.common_edits
         atomic.write(self.file, Spec(_KIND, tuple(devices), common, annotations).encode())
 
     def undo(self, node: Node, deadline: Deadline) -> None:
@@ -95,6 +95,29 @@ class WriteSpec(Step, frozen=True, tag="spec"):
             return None
         except (OSError, msgspec.DecodeError, UnicodeDecodeError):
             return {}
+
+
+def _installed(node: Node, deadline: Deadline) -> driver_spec.Installed:
+    snapshot = node.inventory.snapshot
+    if snapshot.versions is None:
+        raise PluginError(snapshot.problem)
+    return node.driver_spec.ensure(snapshot.versions.driver, deadline)
+
+
+def _gpu_edits(
+    target: Target,
+    installed: driver_spec.Installed,
+    opened: _Instances,
+    node: Node,
+    deadline: Deadline,
+) -> Edits:
+    """It adds a partition's instance to `opened`."""
+    if target.place is None:
+        return installed.gpu_edits(target.minor, target.pci_address)
+    instance, compute = target.require_instance(node, deadline)
+    opened.append((target, layout.identity(instance)))
+    graphics = target.pci_address if target.place.has_graphics else None
+    return installed.driver.mig_edits(target.minor, instance.id, compute.id, graphics)
 
 
 def instances(annotations: dict[str, str]) -> _Instances:

@@ -19,6 +19,9 @@ class Gpu(msgspec.Struct, frozen=True, tag=True):
     pcie_root: str | None
     numa_node: int | None
     layout: Layout = Layout()
+    pcie_switch: str | None = None
+    nvlink_group: str | None = None
+    clique: str | None = None
 
     @property
     def name(self) -> str:

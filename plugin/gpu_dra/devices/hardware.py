@@ -1,6 +1,7 @@
 """The way by which steps reach a GPU, also a faulty one: what they made on it must still go."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -8,15 +9,21 @@ from gpu_dra import nvml
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices.inventory import Inventory
 from gpu_dra.devices.layout import overlap
-from gpu_dra.devices.session import Session
+from gpu_dra.devices.session import RenewingError, Session
 from gpu_dra.devices.survey import Surveyor
 from gpu_dra.errors import PassingError, PluginError
 
 T = TypeVar("T")
 
+_RENEWAL_SECONDS = 0.02
+
 
 class GoneError(PluginError):
     """The GPU has left the bus, and with it all that was made on it."""
+
+
+class LostError(PluginError):
+    pass
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,11 +34,20 @@ class Hardware:
 
     def call(self, uuid: str, work: Callable[[nvml.Handle], T], deadline: Deadline) -> T:
         """Run `work` in the GPU's lane. It may go on there after a timeout."""
+        # Each rebind of any GPU renews the session, and that must not roll other claims back.
+        while True:
+            try:
+                return self._call_once(uuid, work, deadline)
+            except RenewingError:
+                if deadline.remaining() <= 2 * _RENEWAL_SECONDS:
+                    raise
+            time.sleep(_RENEWAL_SECONDS)
 
+    def _call_once(self, uuid: str, work: Callable[[nvml.Handle], T], deadline: Deadline) -> T:
         def on_this_gpu() -> T:
-            if (handle := nvml.Handle(index)).uuid() != uuid:
+            if (handle := _handle_at(index)) is None or handle.uuid() != uuid:
                 self.inventory.want_scan()
-                raise PassingError(f"NVML has renumbered {uuid}")
+                raise RenewingError(f"NVML has renumbered {uuid}")
             return work(handle)
 
         index = self._index(uuid, deadline)
@@ -39,7 +55,7 @@ class Hardware:
             return self.surveyor.call(index, on_this_gpu, deadline)
         except nvml.NvmlError as error:
             if error.code == "GPU_IS_LOST":
-                raise PluginError(f"{uuid} is lost ({error}); reset it, or reboot") from error
+                raise LostError(f"{uuid} is lost ({error}); reset it, or reboot") from error
             raise
         finally:
             if self.session.is_spared(index):
@@ -69,3 +85,12 @@ class Hardware:
             kind = PassingError if snapshot.is_pending else PluginError
             raise kind(f"cannot reach {uuid}: {snapshot.problem or 'NVML does not list it'}")
         raise GoneError(f"{uuid} is no longer on the bus")
+
+
+def _handle_at(index: int) -> nvml.Handle | None:
+    try:
+        return nvml.Handle(index)
+    except nvml.NvmlError as error:
+        if error.code == "INVALID_ARGUMENT":  # The session has fewer GPUs than the last scan.
+            return None
+        raise

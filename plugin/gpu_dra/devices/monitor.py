@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gpu_dra import errors, log, nvml
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import changes, lane, pci, xids
+from gpu_dra.devices import changes, lane, pci, topology, xids
 from gpu_dra.devices.gpu import Gpu, Withheld
 from gpu_dra.devices.health import Fault, now
 from gpu_dra.devices.health_store import HealthStore
@@ -20,7 +20,8 @@ from gpu_dra.devices.reading import Answered, Failed, Reading, Scope
 from gpu_dra.devices.session import Session
 from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.devices.survey import Surveyor
-from gpu_dra.errors import PluginError
+from gpu_dra.devices.vfio import survey as vfio
+from gpu_dra.errors import PassingError, PluginError
 
 _AFTER_XID_SECONDS = 0.5
 # The question may queue behind a teardown, which takes a second or two.
@@ -52,12 +53,14 @@ class Monitor:
         self._inventory = inventory
         self._session = session
         self._surveyor = surveyor
+        self._links = topology.Links(session)
         self._store = store
         self._policy = policy
         self._host_root = Path(policy.scope.host_root)
         self._snapshot_guard = threading.Lock()
         self._roster = store.roster().without(policy.scope.excluded)
         """Only the scan replaces it."""
+        self._lent = frozenset[int]()
         self._events_work = True
         self._troubles: Mapping[str, str] = {}
         """Replaced whole, by the thread that hears events."""
@@ -77,6 +80,12 @@ class Monitor:
                 advice = "install the NVIDIA driver, or set NVIDIA_DRIVER_ROOT to where it is"
                 scanned = Snapshot(problem=f"NVML does not work: {error}; {advice}")
             self._roster = replace(self._roster, problem=scanned.problem)
+            if self._policy.scope.passthrough:
+                self._roster = vfio.with_functions(self._roster, self._policy.scope)
+            roster = self._roster
+            scanned = dataclasses.replace(
+                scanned, vanished=roster.vanished, functions=roster.functions, away=roster.away
+            )
             if self._roster != before:
                 self._store.save_roster(self._roster)
             self._publish(scanned)
@@ -104,25 +113,39 @@ class Monitor:
 
     def _survey(self, *, thorough: bool) -> tuple[Snapshot, frozenset[int]]:
         """Also gives the indices that it spared."""
-        before = self._roster
-        self._roster = before.on(pci.bound_gpus(self._host_root))
-        spared = self._to_spare()
-        versions, count = Deadline.after(lane.HANG_SECONDS).retry(
-            lambda: self._session.ensure(spared, self._take_event)
-        )
-        thorough = thorough or self._roster is not before
-        readings = self._surveyor.survey(count, spared, thorough=thorough)
-        if tuple(pci.bound_gpus(self._host_root)) != self._roster.bound:
-            # The indices shifted meanwhile, so a failure cannot be put down to the right GPU.
+        before, on_bus = self._roster, pci.bound_gpus(self._host_root)
+        versions, count, spared = Deadline.after(lane.HANG_SECONDS).retry(self._open)
+        thorough = thorough or self._roster.bound != before.bound
+        readings = self._surveyor.survey(count, spared, self._lent, thorough=thorough)
+        if pci.bound_gpus(self._host_root) != on_bus:
+            # A GPU that has left meanwhile would be taken for a lost one.
             return self._survey(thorough=True)
+        if tuple(on_bus) != self._roster.bound:
+            self._inventory.want_scan(urgent=False)  # Calls have kept the old session open.
         if any(map(self._shows_new_fault, readings)):
             time.sleep(_AFTER_XID_SECONDS)  # An XID that names or excuses it may be on its way.
-        self._roster = roster = self._roster.after(readings)
+        gpus = [r.gpu for r in readings if isinstance(r, Answered) and r.gpu.index not in spared]
+        self._roster = roster = self._roster.after(readings, self._links.newly_found(gpus))
         for entry, found in zip(roster.entries, readings, strict=True):
             if isinstance(entry, Gpu) and isinstance(found, Answered | Failed):
                 self._judge(entry, found)
         dynamic = self._policy.scope.dynamic_mig
-        return Snapshot(versions, None, roster.entries, {}, roster.vanished, dynamic), spared
+        return Snapshot(versions, None, roster.entries, dynamic_mig=dynamic), spared
+
+    def _open(self) -> tuple[nvml.Versions, int, frozenset[int]]:
+        """Have a session that is numbered like the roster. Also gives the indices it spares."""
+        bound, before = self._session.numbering(self._take_event), self._roster
+        lent = vfio.lent({*before.addresses, *bound}, self._policy.scope)
+        # Twice, for those that have just left the driver and for those that have just come back.
+        self._roster = before.lending(lent).on(bound).lending(lent)
+        if self._roster.bound != before.bound:
+            self._surveyor.forget()
+        self._lent = frozenset(i for i, at in enumerate(self._roster.addresses) if at in lent)
+        spared = self._to_spare()
+        versions, count = self._session.ensure(spared, self._take_event)
+        if self._session.numbered_as != bound:
+            raise PassingError("a GPU came or went while NVML was opened")
+        return versions, count, spared
 
     def _shows_new_fault(self, found: Reading | None) -> bool:
         if not isinstance(found, Answered):
@@ -172,8 +195,8 @@ class Monitor:
             self._store.update(gpu, lambda h: h.after_failure(found.cause, lost=found.lost))
 
     def _to_spare(self) -> frozenset[int]:
-        """The GPUs that an operator may want to reset: faulty ones, and unreadable ones."""
-        return frozenset(
+        """Those that are passed through, and those that an operator may want to reset."""
+        return self._lent.union(
             index
             for index, entry in enumerate(self._roster.entries)
             if (isinstance(entry, Gpu) and self._awaits_reset(entry))
@@ -207,10 +230,16 @@ class Monitor:
                 if device.gpu.name in sick
                 and (fault := health[device.gpu.name].fault_in(device.slices))
             }
+            for found in scanned.functions:
+                if (gpu := scanned.gpu_of(found)) and (fault := self._fault_of(gpu)):
+                    faults[found.name] = fault
             after = dataclasses.replace(scanned, faults=faults)
             if after != before:
                 changes.log_between(before, after, self._policy.scope.excluded)
                 self._inventory.replace(after)
+
+    def _fault_of(self, gpu: Gpu) -> Fault | None:
+        return self._store.read(gpu.uuid).health.fault
 
 
 def _scan_interval(snapshot: Snapshot) -> float:

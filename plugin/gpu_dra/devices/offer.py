@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+import itertools
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
 
 import msgspec
 from msgspec.structs import replace
@@ -16,6 +17,11 @@ from gpu_dra.devices.health import Fault
 from gpu_dra.devices.layout import overlap
 from gpu_dra.devices.shares import Policy, Shares
 from gpu_dra.devices.snapshot import UNSCANNED, Snapshot
+from gpu_dra.devices.vfio.function import Function
+
+_MAX_ATTRIBUTES_AND_CAPACITIES = 32
+# The one counter of a GPU that has only two forms: itself, and its function.
+_WHOLE = {"whole": 1}
 
 
 class Taint(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
@@ -72,42 +78,66 @@ class Terms:
     shares: Shares | None = None
 
 
+class Occupancy(Protocol):
+    def in_shares(self, gpu_uuid: str) -> Mapping[str, Mapping[str, int]]:
+        """What shares take of each of the GPU's devices."""
+
+    def is_held(self, gpu_uuid: str) -> bool: ...
+
+
 def offer(
     snapshot: Snapshot,
     terms: Terms,
     kept: Kept,
-    in_shares: Callable[[str], Mapping[str, Mapping[str, int]]],
+    occupancy: Occupancy,
     withheld: Collection[str] = (),
 ) -> Offer | None:
-    """None while it is not known yet. No device is offered without the fields that guard it.
-
-    `in_shares` gives what shares take of each device of a GPU's UUID.
-    """
+    """None while it is not known yet. No device is offered without the fields that guard it."""
     if snapshot is UNSCANNED:
         return None
     terms = terms if kept.shares else dataclasses.replace(terms, shares=None)
     dynamic, offers = snapshot.dynamic_mig and kept.counters, []
     room: dict[str, tuple[int, int, bool]] = {}
+    hidden = set() if kept.taints else snapshot.faults.keys()
+    functions = {f.address: f for f in snapshot.functions if not (f.obstacle or f.name in hidden)}
     for gpu in sorted(snapshot.gpus.values(), key=lambda gpu: gpu.minor):
+        function = functions.pop(gpu.pci_address, None)
         if gpu.name in withheld:
             continue
         if dynamic and not gpu.layout.obstacle:  # So that making a partition hits the cache.
             gpu = replace(gpu, layout=replace(gpu.layout, own=(), mode_is_own=False))
-        devices = tuple(
-            device
-            for device in allocatable.of(gpu, dynamic=dynamic)
-            if device.is_offered and (kept.taints or device.name not in snapshot.faults)
-        )
-        taken = in_shares(gpu.uuid) if terms.shares and (dynamic or not kept.own_capacity) else {}
+        found = allocatable.of(gpu, dynamic=dynamic)
+        devices = tuple(d for d in found if d.is_offered and d.name not in hidden)
+        is_counted = terms.shares and (dynamic or function or not kept.own_capacity)
+        taken = occupancy.in_shares(gpu.uuid) if is_counted else {}
         if terms.shares and not kept.own_capacity:
             room |= {device.name: _room(device, taken.get(device.name, {})) for device in devices}
         faults = tuple(f for f in snapshot.faults.items() if allocatable.gpu_name(f[0]) == gpu.name)
-        offers.append(_of_gpu(gpu, devices, snapshot.versions, faults, frozenset(taken), terms))
+        is_linked = bool(function and kept.counters)
+        own = _of_gpu(gpu, devices, snapshot.versions, faults, frozenset(taken), terms, is_linked)
+        offers.append(own)
+        # Where no counter tells the scheduler that the GPU is in use, its function is left out.
+        if function and not (taken or (not kept.counters and occupancy.is_held(gpu.uuid))):
+            offers.append(_of_function(function, snapshot, terms, own.counter_sets))
+    offers += (_of_function(function, snapshot, terms, ()) for function in functions.values())
     return Offer(
         [device for found in offers for device in found.devices],
         [counter_set for found in offers for counter_set in found.counter_sets],
         sorted(room, key=room.__getitem__, reverse=True),
     )
+
+
+def _of_function(
+    function: Function, snapshot: Snapshot, terms: Terms, counter_sets: Sequence[CounterSet]
+) -> Offer:
+    device = Device(
+        function.name,
+        attributes.of_function(function, snapshot.gpu_of(function)),
+        _amounts({"addressableMemory": function.addressable_bytes}),
+        tuple(_taints(snapshot.faults.get(function.name), terms)),
+        tuple(Consumption(found.name, found.counters) for found in counter_sets),
+    )
+    return Offer([device])
 
 
 def _room(device: Allocatable, taken: Mapping[str, int]) -> tuple[int, int, bool]:
@@ -123,24 +153,25 @@ def _of_gpu(
     faults: tuple[tuple[str, Fault], ...],
     shared: frozenset[str],
     terms: Terms,
+    has_function: bool,
 ) -> Offer:
     has_counters = any(device.is_on_demand or device.is_partitionable for device in devices)
-    left, sick = counters.left(gpu.layout) if has_counters else {}, dict(faults)
-    in_use = [device for device in devices if device.name in shared]
-    return Offer(
-        [
-            Device(
-                device.name,
-                attributes.of(device, versions),
-                _capacity(device, terms.shares),
-                tuple(_taints(sick.get(device.name), terms)),
-                tuple(_consumption(device, left, in_use)),
-                allow_multiple_allocations=terms.shares is not None,
-            )
-            for device in devices
-        ],
-        [CounterSet(_counter_set(gpu), _amounts(left))] if left else [],
-    )
+    left = counters.left(gpu.layout) if has_counters else _WHOLE if has_function else {}
+    sick, in_use = dict(faults), [device for device in devices if device.name in shared]
+    entries = []
+    for device in devices:
+        capacity = _capacity(device, terms.shares)
+        room = _MAX_ATTRIBUTES_AND_CAPACITIES - len(capacity)
+        entry = Device(
+            device.name,
+            dict(itertools.islice(attributes.of(device, versions).items(), room)),
+            capacity,
+            tuple(_taints(sick.get(device.name), terms)),
+            tuple(_consumption(device, left, in_use)),
+            allow_multiple_allocations=terms.shares is not None,
+        )
+        entries.append(entry)
+    return Offer(entries, [CounterSet(_counter_set(gpu), _amounts(left))] if left else [])
 
 
 def _taints(fault: Fault | None, terms: Terms) -> Iterator[Taint]:
@@ -180,7 +211,7 @@ def _consumption(
 ) -> Iterator[Consumption]:
     """A static partition's part is taken off the counters beforehand. The whole uses them all."""
     part = device.partition
-    if device.is_on_demand or device.is_partitionable:
+    if device.is_on_demand or (left and not part):
         cost = counters.cost(part.profile, part.start) if part else left
         if device not in shared and any(overlap(device.slices, one.slices) for one in shared):
             # Schedulers without the fix for kubernetes#139034 do not count a share against

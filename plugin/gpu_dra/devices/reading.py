@@ -26,6 +26,7 @@ class Scope(msgspec.Struct, frozen=True):
     journal: Journal
     excluded: frozenset[str] = frozenset()
     dynamic_mig: bool = False
+    passthrough: bool = False
 
 
 class Answered(msgspec.Struct, frozen=True, tag=True):
@@ -60,10 +61,9 @@ def read(index: int, scope: Scope) -> Reading:
         return failure(error)
 
 
-def probe(gpu: Gpu, journal: Journal, *, whole: bool) -> Vitals:
+def probe(gpu: Gpu, journal: Journal, handle: nvml.Handle, *, whole: bool) -> Vitals:
     """The quick reading before a prepare. Raises unless this very GPU answers."""
-    handle = nvml.Handle(gpu.index)
-    if (handle.uuid(), handle.minor()) != (gpu.uuid, gpu.minor):
+    if handle.minor() != gpu.minor:
         raise PluginError("other hardware has taken its place")
     mig, profiles = handle.mig, gpu.layout.profiles
     # If the mode is the plugin's own, the claims that hold partitions are the better answer.
@@ -113,6 +113,8 @@ def _identify(index: int, handle: nvml.Handle, scope: Scope) -> Gpu | Withheld:
         pcie_root=pci.pcie_root(host_root, address),
         numa_node=pci.numa_node(host_root, address),
         layout=found,
+        pcie_switch=pci.pcie_switch(host_root, address),
+        clique=handle.clique(),
     )
 
 

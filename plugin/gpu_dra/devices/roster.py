@@ -1,15 +1,19 @@
 """Which GPU is at which of NVML's indices, also while it does not answer."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
+from gpu_dra.devices import topology
 from gpu_dra.devices.gpu import Gpu, Withheld
 from gpu_dra.devices.reading import Answered, Failed, Reading
+from gpu_dra.devices.vfio import function
+from gpu_dra.devices.vfio.function import Function
 
 Entry = Gpu | Withheld
+_LENT = "it is passed through"
 
 
 class Roster(msgspec.Struct, frozen=True):
@@ -21,6 +25,13 @@ class Roster(msgspec.Struct, frozen=True):
     """Of every GPU that was offered in this boot."""
     problem: str | None = None
     """Why the last scan found no driver."""
+    links: frozenset[topology.Link] = frozenset()
+    """All that were seen in this boot, so that groups stay as they are while a GPU is away."""
+    away: tuple[Gpu, ...] = ()
+    """Those that are passed through, as NVML last told of them."""
+    slots: tuple[str, ...] = ()
+    """The address of each function of this boot. A place here is its number."""
+    functions: tuple[Function, ...] = ()
 
     @property
     def gpus(self) -> list[Gpu]:
@@ -28,7 +39,7 @@ class Roster(msgspec.Struct, frozen=True):
 
     @property
     def vanished(self) -> frozenset[str]:
-        return self.names - {entry.name for entry in self.entries}
+        return self.names - {entry.name for entry in (*self.entries, *self.functions)}
 
     def without(self, excluded: frozenset[str]) -> Self:
         """For a roster from before a restart, when the settings may have been different."""
@@ -36,7 +47,8 @@ class Roster(msgspec.Struct, frozen=True):
             _unanswered(index) if excluded & {entry.uuid, entry.pci_address} else entry
             for index, entry in enumerate(self.entries)
         )
-        return replace(self, entries=entries)
+        names = frozenset(name for name in self.names if not function.is_named(name))
+        return replace(self, entries=entries, names=names, functions=())
 
     def on(self, bound: Sequence[str]) -> Self:
         """A GPU that comes or goes shifts the indices of the others."""
@@ -47,10 +59,39 @@ class Roster(msgspec.Struct, frozen=True):
         entries = (replace(e, index=i) if isinstance(e, Gpu) else e for i, e in enumerate(found))
         return replace(self, entries=tuple(entries), bound=tuple(bound))
 
-    def after(self, readings: Sequence[Reading | None]) -> Self:
-        entries = tuple(self._entries_after(readings))
-        names = self.names | {entry.name for entry in entries if isinstance(entry, Gpu)}
-        return replace(self, entries=entries, names=names)
+    @property
+    def addresses(self) -> list[str | None]:
+        """By index. An entry that has not answered lacks its own."""
+        return [*self.bound] or [entry.pci_address for entry in self.entries]
+
+    def lending(self, addresses: Collection[str]) -> Self:
+        """These are passed through, or on their way. Each may come back under another name."""
+        gone = [gpu for gpu in self.gpus if gpu.pci_address in addresses]
+        entries = tuple(
+            Withheld(str(address), _LENT, entry.uuid, address) if address in addresses else entry
+            for entry, address in zip(self.entries, self.addresses, strict=False)
+        )
+        return replace(
+            self,
+            entries=entries + self.entries[len(entries) :],
+            names=self.names - {gpu.name for gpu in gone},
+            away=(*self.away, *gone),
+        )
+
+    def after(self, readings: Sequence[Reading | None], links: Collection[topology.Link]) -> Self:
+        groups = topology.groups(links := self.links.union(links))
+        entries = tuple(
+            replace(e, nvlink_group=groups.get(e.pci_address)) if isinstance(e, Gpu) else e
+            for e in self._entries_after(readings)
+        )
+        gpus = {entry.pci_address: entry.name for entry in entries if isinstance(entry, Gpu)}
+        away = tuple(gpu for gpu in self.away if gpu.pci_address not in gpus)
+        names = self.names.union(gpus.values())
+        return replace(self, entries=entries, names=names, links=links, away=away)
+
+    def with_functions(self, slots: Sequence[str], functions: Sequence[Function]) -> Self:
+        names = self.names | {found.name for found in functions}
+        return replace(self, slots=tuple(slots), functions=tuple(functions), names=names)
 
     def _entries_after(self, readings: Sequence[Reading | None]) -> Iterator[Entry]:
         answered = {found.gpu.uuid for found in readings if isinstance(found, Answered)}

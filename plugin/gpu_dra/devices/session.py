@@ -23,12 +23,16 @@ _DRAIN_SECONDS = 1.5
 STUCK_SECONDS = 300.0
 
 
+class RenewingError(PassingError):
+    """The session is being replaced, and the call was not made."""
+
+
 class Stuck(Exception):
     """Only the end of the process can free the GPUs."""
 
 
 class Session:
-    """One thread calls `ensure`. `_state` guards what `use` needs, never across an NVML call."""
+    """One thread opens and closes it. `_state` guards what `use` needs, never across a call."""
 
     def __init__(self, roots: Roots, load_library: Callable[[str], object]) -> None:
         self._roots = roots
@@ -42,26 +46,33 @@ class Session:
         self._untouched = frozenset[int]()
         """The indices that were spared all through this session, and so are not open."""
         self._changing_since: float | None = None
-        self._opened_for: object = None
+        self._opened_for: tuple[list[str], marks.Mark] | None = None
         self._facts: tuple[nvml.Versions, int]
         self._library: tuple[str, marks.Mark] = ("", None)
 
     def ensure(
         self, spared: frozenset[int], on_event: Callable[[nvml.Event[Gpu]], None]
     ) -> tuple[nvml.Versions, int]:
-        """Have a current session that spares these indices. Gives its driver and GPU count."""
+        """Have a session that spares these indices. Gives its driver and GPU count."""
         with self._state:
             self._spared = spared
             self._untouched &= spared
             is_stale = spared != self._untouched
-        is_stale = is_stale or self._opened_for != self._world()
-        self._changing_since = time.monotonic()
-        try:
+        with self._changing():
             if self._events is None or (is_stale and self.close(on_event)):
                 self._open()
-        finally:
-            self._changing_since = None
         return self._facts
+
+    def numbering(self, on_event: Callable[[nvml.Event[Gpu]], None]) -> list[str]:
+        """The GPUs' addresses by index, after an outdated session has been closed if it can be."""
+        if self._events and self._opened_for != self._world():
+            with self._changing():
+                self.close(on_event)
+        return self.numbered_as
+
+    @property
+    def numbered_as(self) -> list[str]:
+        return (self._opened_for if self._events and self._opened_for else self._world())[0]
 
     def driver_changed(self) -> bool:
         path, mark = self._library
@@ -79,7 +90,7 @@ class Session:
         call = object()
         with self._state:
             if self._events is None or (index in self._spared and not even_if_spared):
-                raise PassingError("NVML is being opened anew")
+                raise RenewingError("NVML is being opened anew")
             self._untouched -= {index}
             events, self._calls[call] = self._events, time.monotonic()
         try:
@@ -123,6 +134,14 @@ class Session:
         since = self._changing_since
         return 0 if since is None else _check_stuck(time.monotonic() - since)
 
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        self._changing_since = time.monotonic()
+        try:
+            yield
+        finally:
+            self._changing_since = None
+
     def _open(self) -> None:
         self._library = "", None
         root = self._roots.driver
@@ -133,6 +152,8 @@ class Session:
         nvml.init(attach=not self._spared)
         try:
             self._facts = nvml.versions(), nvml.gpu_count()
+            if self._opened_for != self._world():
+                raise PassingError("a GPU or the driver changed while NVML was opened")
         except PluginError:
             nvml.shutdown()
             raise
@@ -144,7 +165,7 @@ class Session:
     def _is_steady(self) -> bool:
         return self._events is not None and not self._is_closing
 
-    def _world(self) -> object:
+    def _world(self) -> tuple[list[str], marks.Mark]:
         """The GPUs and the driver. A session is out of date once they change."""
         return pci.bound_gpus(self._roots.host), marks.of(self._library[0])
 

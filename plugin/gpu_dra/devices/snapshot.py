@@ -10,6 +10,7 @@ from gpu_dra.devices import allocatable, layout
 from gpu_dra.devices.allocatable import Allocatable
 from gpu_dra.devices.gpu import Gpu, Withheld
 from gpu_dra.devices.health import Fault
+from gpu_dra.devices.vfio.function import Function
 from gpu_dra.errors import PluginError
 
 
@@ -25,6 +26,10 @@ class Snapshot:
     vanished: frozenset[str] = frozenset()
     """The names of GPUs that were offered and are no longer on the bus."""
     dynamic_mig: bool = False
+    functions: tuple[Function, ...] = ()
+    """The GPUs as devices to pass through. There are none unless that is on."""
+    away: tuple[Gpu, ...] = ()
+    """The GPUs that are passed through, as NVML last told of them."""
 
     @functools.cached_property
     def gpus(self) -> Mapping[str, Gpu]:
@@ -36,6 +41,11 @@ class Snapshot:
         gpus = sorted(self.gpus.values(), key=lambda gpu: gpu.minor)
         found = (device for gpu in gpus for device in allocatable.of(gpu, dynamic=self.dynamic_mig))
         return types.MappingProxyType({device.name: device for device in found})
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """All that a claim can name."""
+        return frozenset({*self.devices, *(found.name for found in self.functions)})
 
     @functools.cached_property
     def uuids(self) -> Mapping[str, str]:
@@ -52,9 +62,30 @@ class Snapshot:
     def is_pending(self) -> bool:
         return any(isinstance(entry, Withheld) and entry.pending for entry in self.found)
 
+    def gpu_of(self, found: Function) -> Gpu | None:
+        """None if NVML has not had it in this boot."""
+        gpus = (*self.gpus.values(), *self.away)
+        return next((gpu for gpu in gpus if gpu.pci_address == found.address), None)
+
+    def function(self, name: str) -> Function:
+        for found in self.functions:
+            if found.name == name:
+                if found.obstacle:
+                    raise PluginError(f"device {name} is not offered: {found.obstacle}")
+                return found
+        raise PluginError(
+            f"device {name} is not among this node's devices; "
+            "turn on the gate PassthroughSupport, or delete the pod"
+        )
+
     def device(self, name: str) -> Allocatable:
         if device := self.devices.get(name):
             return device
+        if any(gpu.name == allocatable.gpu_name(name) for gpu in self.away):
+            raise PluginError(
+                f"device {name} is passed through for another claim; "
+                "it is free once that claim's pods have ended"
+            )
         if self.problem:
             raise PluginError(f"device {name} is unavailable: {self.problem}")
         notes = [f"{e.name}: {e.reason}" for e in self.found if isinstance(e, Withheld)]

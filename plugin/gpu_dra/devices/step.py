@@ -23,7 +23,9 @@ from gpu_dra.devices.hardware import GoneError, Hardware
 from gpu_dra.devices.inventory import Inventory
 from gpu_dra.devices.journal import Change, Journal
 from gpu_dra.devices.shares import Shares
+from gpu_dra.devices.vfio.kernel import Kernel
 from gpu_dra.errors import PluginError
+from gpu_dra.locks import Locks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +35,9 @@ class Site:
     cdi_root: str
     mps_root: str
     boot_id: str
+    metadata_root: str
     shares: Shares | None = None
+    has_metadata: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Node:
     site: Site
     roots: Roots
     driver_spec: DriverSpec
+    locks: Locks
+    kernel: Kernel
     delete_deployment: Callable[[str, Deadline], None]
 
 

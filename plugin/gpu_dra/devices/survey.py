@@ -37,11 +37,16 @@ class Surveyor:
         self._busy_since: dict[int, float] = {}
         self._unwatched: set[str] = set()  # Each entry is touched by its GPU's lane alone.
 
-    def survey(self, count: int, spared: frozenset[int], *, thorough: bool) -> list[Reading | None]:
-        """None for a GPU of which there is no news. `thorough` examines every spared one."""
+    def survey(
+        self, count: int, spared: frozenset[int], lent: frozenset[int], *, thorough: bool
+    ) -> list[Reading | None]:
+        """None for a GPU of which there is no news. `thorough` examines every spared one.
+
+        Those that are lent are not even examined.
+        """
         self._lanes += tuple(Lane(f"nvml-{index}") for index in range(len(self._lanes), count))
         asked, now = {}, time.monotonic()
-        for index in set(range(count)) - self._unanswered.keys():
+        for index in set(range(count)) - self._unanswered.keys() - lent:
             if index not in spared:
                 asked[index] = self._lanes[index].submit(functools.partial(self.read, index))
             elif (
@@ -51,7 +56,13 @@ class Surveyor:
                 asked[index] = self._lanes[index].submit(functools.partial(self._examine, index))
         self._unanswered.update(asked)
         futures.wait(asked.values(), PATIENCE_SECONDS)
-        return [self._answer(index) for index in range(count)]
+        answers = (self._answer(index) for index in range(count))
+        return [None if index in lent else found for index, found in enumerate(answers)]
+
+    def forget(self) -> None:
+        """For when the indices have shifted, so that no late answer is put down to another GPU."""
+        self._unanswered.clear()
+        self._busy_since.clear()
 
     def call(self, index: int, work: Callable[[], T], deadline: Deadline) -> T:
         """It opens a spared GPU too, until the next scan."""

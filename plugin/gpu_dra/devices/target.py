@@ -17,7 +17,7 @@ class Place(msgspec.Struct, frozen=True):
     has_graphics: bool
 
 
-class Target(msgspec.Struct, frozen=True, omit_defaults=True):
+class Target(msgspec.Struct, frozen=True, tag="gpu", omit_defaults=True):
     name: str
     gpu_uuid: str
     minor: int

@@ -1,18 +1,14 @@
 """The step that sets a whole GPU's time slice. NVML has no public call for it."""
 
-import os
 import re
 from typing import ClassVar
 
-from gpu_cdi import libraries
-from gpu_dra import programs
 from gpu_dra.deadline import Deadline
+from gpu_dra.devices import smi
 from gpu_dra.devices.step import Node, Setting
 from gpu_dra.errors import PluginError
 
 INTERVALS = ("Default", "Short", "Medium", "Long")
-# Without persistence mode, nvidia-smi takes seconds to wake the GPUs.
-SMI_SECONDS = 20.0
 
 
 class SetTimeSlice(Setting, frozen=True, tag="time-slice"):
@@ -33,7 +29,7 @@ class SetTimeSlice(Setting, frozen=True, tag="time-slice"):
 
     def revert(self, memo: str, node: Node, deadline: Deadline) -> None:
         # With the few seconds of a rollback or the sweep, a slow nvidia-smi would never finish.
-        super().revert(memo, node, Deadline.after(2 * SMI_SECONDS))
+        super().revert(memo, node, Deadline.after(2 * smi.SECONDS))
 
     def write(self, value: str, node: Node, deadline: Deadline) -> None:
         self._policy(node, deadline, "--set-timeslice", str(INTERVALS.index(value)))
@@ -41,13 +37,11 @@ class SetTimeSlice(Setting, frozen=True, tag="time-slice"):
     def _policy(self, node: Node, deadline: Deadline, *arguments: str) -> str:
         # For its errors, which tell a GPU that is lost from one that is gone.
         node.hardware.call(self.gpu_uuid, lambda _: None, deadline)
-        root = node.roots.driver
-        command = [str(programs.find(root, "nvidia-smi")), "compute-policy", "-i", self.gpu_uuid]
-        # Not LD_LIBRARY_PATH, which would also bring in the driver root's libc.
-        environment = os.environ | {"LD_PRELOAD": str(root.here(libraries.find_nvml(root)))}
         try:
-            seconds = min(SMI_SECONDS, deadline.remaining())
-            return programs.run([*command, *arguments], environment, seconds)
+            seconds = min(smi.SECONDS, deadline.remaining())
+            return smi.run(
+                node.roots.driver, seconds, "compute-policy", "-i", self.gpu_uuid, *arguments
+            )
         except PluginError as error:
             raise PluginError(
                 f"cannot set the time slice of {self.gpu_uuid}: {error}; "

@@ -45,7 +45,7 @@ def add_to(
 
 def _report(snapshot: Snapshot, pool_name: str) -> wire.NodeWatchResourcesResponse:
     troubles: dict[str, str] = dict.fromkeys(snapshot.vanished, "it is no longer on the bus")
-    for name in {*snapshot.devices, *snapshot.faults}:
+    for name in {*snapshot.names, *snapshot.faults}:
         troubles[name] = fault.message if (fault := snapshot.faults.get(name)) else ""
     return wire.NodeWatchResourcesResponse(
         devices=[

@@ -50,11 +50,14 @@ def _devices(snapshot: Snapshot, held: list[Holding]) -> Iterator[Metric]:
     """A partition that could be made has no series until a claim holds it."""
     existing = {name for name, device in snapshot.devices.items() if not device.is_on_demand}
     names = existing | {*snapshot.gpus, *snapshot.vanished, *(one.device for one in held)}
+    uuids = {**snapshot.uuids, **{found.name: found.uuid for found in snapshot.functions}}
+    there = {*snapshot.gpus, *(found.name for found in snapshot.functions)}
+    # One that is passed through is not lost, though a claim with admin access may name it.
+    away = {gpu.name for gpu in snapshot.away} - there
     health: _Series = {
-        (name, snapshot.uuids.get(gpu_name(name), "")): (
-            gpu_name(name) in snapshot.gpus and name not in snapshot.faults
-        )
-        for name in names
+        (name, uuids.get(gpu_name(name), "")): gpu_name(name) in there
+        and name not in snapshot.faults
+        for name in (names | there) - away
     }
     yield _gauge("gpu_dra_device_healthy", "1 if well, 0 if not.", "device gpu_uuid", health)
 

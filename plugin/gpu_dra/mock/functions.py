@@ -4,6 +4,7 @@ Each takes the GPU in place of the handle, and then the other arguments as pynvm
 with `byref` taken off.
 """
 
+import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ _AMPERE = 7
 _RECOVERY_ACTION_FIELD = 230
 _UNSIGNED_INT = 1
 _UNCORRECTED = 1
+_FABRIC_COMPLETED = 3
 XID_EVENT = 0x8
 MIG_EVENT = 0x100
 SUPPORTED_EVENTS = 0x1 | 0x2 | XID_EVENT | MIG_EVENT
@@ -127,7 +129,15 @@ def _compute_mode(gpu: Gpu, mode: Any) -> None:
 
 @_named("nvmlDeviceGetPersistenceMode")
 def _persistence_mode(gpu: Gpu, mode: Any) -> None:
-    mode.value = 1
+    mode.value = gpu.persistence_mode
+
+
+@_named("nvmlDeviceGetGpuFabricInfoV", "nvmlDeviceGetGpuFabricInfo")
+def _fabric(gpu: Gpu, info: Any) -> None:
+    if gpu.cluster is None:
+        raise Failure("NOT_SUPPORTED")
+    info.clusterUuid[:] = uuid.UUID(gpu.cluster).bytes
+    info.cliqueId, info.state = gpu.clique, _FABRIC_COMPLETED
 
 
 @_named("nvmlDeviceGetSupportedEventTypes")

@@ -12,6 +12,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from gpu_dra import nvml
 from gpu_dra.mock import faults, functions, handles, layout, mig_functions, openers
 from gpu_dra.mock.doorbell import Doorbell
@@ -20,6 +22,8 @@ from gpu_dra.mock.handles import Ref
 from gpu_dra.mock.state import Gpu, Hardware, StateFile
 
 _NO_ATTACH = 2
+_NVLINK = 2
+_PEER_NOT_SUPPORTED = 5
 _ON_GPU = ("nvmlDevice", "nvmlGpuInstance", "nvmlComputeInstance")
 _IDLE_MILLIWATTS = 70_000
 
@@ -56,6 +60,7 @@ class Library:
             "nvmlDeviceGetHandleByUUID": self._handle_by_uuid,
             "nvmlDeviceGetTotalEnergyConsumption": self._energy,
             "nvmlDeviceSetComputeMode": self._set_compute_mode,
+            "nvmlDeviceGetP2PStatus": self._peer_status,
             "nvmlEventSetCreate": self._create_event_set,
             "nvmlDeviceRegisterEvents": self._register_events,
             "nvmlEventSetWait_v2": self._wait_for_event,
@@ -102,7 +107,8 @@ class Library:
             if self._current is None:
                 opened = openers.Opened(self._file.path.parent)
                 with self._file.locked():  # So that it agrees with the node's other files.
-                    self._current = _Session(self._file.read().hardware, opened)
+                    hardware = self._file.read().hardware
+                    self._current = _Session(replace(hardware, gpus=hardware.on_nvidia), opened)
             self._current.users += 1
             for gpu in () if flags & _NO_ATTACH else self._current.hardware.gpus:
                 self._current.opened.add(gpu.uuid)
@@ -150,6 +156,11 @@ class Library:
         with self._file.edit() as state:
             state.hardware.gpu(uuid).compute_mode = functions.COMPUTE_MODES[mode.value]
 
+    def _peer_status(self, name: str, handle: Any, peer: Any, kind: int, status: Any) -> None:
+        one, other = self._reach(name, _number(handle)), self._reach(name, _number(peer))
+        is_linked = one.nvlink is not None and one.nvlink == other.nvlink
+        status.value = 0 if is_linked or kind != _NVLINK else _PEER_NOT_SUPPORTED
+
     def _energy(self, name: str, handle: Any, millijoules: Any) -> None:
         since = self._file.read().reset_at[self._reach(name, _number(handle)).uuid]
         millijoules.value = max(0, int((time.time() - since) * _IDLE_MILLIWATTS))
@@ -161,7 +172,7 @@ class Library:
             raise Failure("INVALID_ARGUMENT")
         state = faults.suffer(self._file, self._file.read(), name, gpus[index].uuid)
         for gpu in state.hardware.gpus:
-            if gpu.uuid == gpus[index].uuid and not gpu.lost:
+            if gpu.uuid == gpus[index].uuid and not gpu.lost and gpu.driver == "nvidia":
                 return gpu
         raise Failure("GPU_IS_LOST")
 
@@ -195,7 +206,7 @@ class Library:
                         ids = event.instance_ids or (functions.NO_INSTANCE,) * 2
                         data.gpuInstanceId, data.computeInstanceId = ids
                         return
-            if indices.keys() - {gpu.uuid for gpu in state.hardware.gpus if not gpu.lost}:
+            if indices.keys() - {gpu.uuid for gpu in state.hardware.on_nvidia if not gpu.lost}:
                 raise Failure("GPU_IS_LOST")
             if (left := end - time.monotonic()) <= 0:
                 raise Failure("TIMEOUT")

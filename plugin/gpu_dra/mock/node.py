@@ -1,6 +1,7 @@
 """A mock node: a folder that stands for a machine with NVIDIA GPUs."""
 
 import contextlib
+import errno
 import os
 import re
 import time
@@ -12,8 +13,11 @@ from typing import Any, Self
 import msgspec
 
 from gpu_dra import nvml
+from gpu_dra.devices import pci
 from gpu_dra.errors import PluginError
-from gpu_dra.mock import faults, layout, library, openers, tree, xid_effects
+from gpu_dra.mock import boards, bus, faults, kernel, layout, library, openers, tree, xid_effects
+from gpu_dra.mock.boards import BOARDS, Place
+from gpu_dra.mock.files import put
 from gpu_dra.mock.models import MODELS
 from gpu_dra.mock.programs import machine
 from gpu_dra.mock.state import Fault, Gpu, Hardware, State, StateFile
@@ -21,7 +25,6 @@ from gpu_dra.mock.state import Fault, Gpu, Hardware, State, StateFile
 # Minors 254 and 255 belong to the control nodes.
 MAX_GPUS = 254
 _PROGRAMS = ("nvidia-smi", "nvidia-cuda-mps-control")
-_BUSES = (0x18, 0x2A, 0x3A, 0x5D, 0x9A, 0xAB, 0xBA, 0xDB)
 
 
 class MockNode:
@@ -37,11 +40,14 @@ class MockNode:
     def create(
         cls,
         folder: str | os.PathLike[str],
-        gpus: Mapping[str, int] | Iterable[tuple[str, int]],
+        gpus: Mapping[str, int] | Iterable[tuple[str, int]] = (),
         *,
+        board: str | None = None,
         exist_ok: bool = False,
     ) -> Self:
-        """`gpus` gives the count of each model, such as `{"h100": 8}`."""
+        """`gpus` gives the count of each model, such as `{"h100": 8}`. Or name a `board`."""
+        if board is not None and (gpus or board not in BOARDS):
+            raise PluginError(f"give either GPUs or a board, which is one of {', '.join(BOARDS)}")
         counts = list(gpus.items() if isinstance(gpus, Mapping) else gpus)
         for model, count in counts:
             if model not in MODELS or count < 0:
@@ -51,10 +57,18 @@ class MockNode:
         path = Path(folder)
         path.mkdir(parents=True, exist_ok=True)
         models = [model for model, count in counts for _ in range(count)]
-        hardware = Hardware("580.105.08", 13000, [_gpu(models, i) for i in range(len(models))])
+        places = [boards.plain_slot(number) for number in range(len(models))]
+        if board:
+            places = list(BOARDS[board].gpus)
+            models = [BOARDS[board].model] * len(places)
+        hardware = Hardware(
+            "580.105.08", 13000, [_gpu(models, *pair) for pair in enumerate(places)]
+        )
+        for gpu in hardware.gpus if board else ():
+            gpu.cluster, gpu.clique = BOARDS[str(board)].cluster, BOARDS[str(board)].clique
         with (file := StateFile(path)).locked():
             if not any(path.iterdir()):
-                tree.write(path, hardware)
+                tree.write(path, hardware, places)
                 file.write(State(hardware, reset_at=_just_reset(hardware.gpus)))
             elif not (exist_ok and file.path.exists()):
                 raise PluginError(f"{folder} is not empty; remove it or name a new folder")
@@ -71,6 +85,28 @@ class MockNode:
     def library(self) -> library.Library:
         """A stand-in for `ctypes.CDLL("libnvidia-ml.so.1")`."""
         return library.Library(self._file)
+
+    def kernel(self) -> kernel.MockKernel:
+        """A stand-in for writes to sysfs, `modprobe`, and the list of open files."""
+        return kernel.MockKernel(self._file)
+
+    def bind(self, gpu_uuid: str, driver: str) -> None:
+        """Give a GPU to `nvidia` or `vfio-pci` at once, as a boot parameter would."""
+        if driver not in ("nvidia", *bus.MODULES.values()):
+            raise PluginError(f"{driver!r} is neither nvidia nor vfio-pci")
+        (self.folder / bus.DRIVERS / driver).mkdir(exist_ok=True)
+        with self._file.edit() as state:
+            kernel.move(self.folder, state, state.hardware.gpu(gpu_uuid).pci_address, driver)
+
+    def add_to_group(self, gpu_uuid: str, kind: str) -> str:
+        """Put an `audio` function, a `nic` or a `bridge` into a GPU's IOMMU group."""
+        with self._file.edit() as state:
+            beside = bus.folder(self.folder, state.hardware.gpu(gpu_uuid).pci_address)
+            ending = {"audio": "00.1", "nic": "01.0", "bridge": "02.0"}[kind]
+            path = beside.with_name(beside.name[:-4] + ending)
+            place = Place(str(path.relative_to(self.folder.resolve() / "sys/devices")), numa=0)
+            bus.add(self.folder, place, kind, 1, group=(beside / "iommu_group").resolve().name)
+        return place.address
 
     @contextlib.contextmanager
     def as_nvml(self) -> Iterator[None]:
@@ -139,11 +175,14 @@ class MockNode:
                     f"cannot add {model!r}; use {', '.join(MODELS)} on a node with room"
                 )
             minor = min({*range(MAX_GPUS)} - {gpu.minor for gpu in gpus})
-            address = min({*map(_address, range(MAX_GPUS))} - {gpu.pci_address for gpu in gpus})
-            new = Gpu(model, f"GPU-{uuid.uuid4()}", minor, address)
+            taken = {gpu.pci_address for gpu in gpus}
+            place = next(
+                p for p in map(boards.plain_slot, range(MAX_GPUS)) if p.address not in taken
+            )
+            new = Gpu(model, f"GPU-{uuid.uuid4()}", minor, place.address)
             state.hardware.gpus = sorted([*gpus, new], key=lambda gpu: gpu.pci_address)
             state.reset_at |= _just_reset([new])
-            tree.plug(self.folder, new)
+            tree.plug(self.folder, new, place)
             tree.write_nvidia_smi(self.folder, state.hardware)
         return new.uuid
 
@@ -197,15 +236,18 @@ class MockNode:
         times: int | None = None,
     ) -> None:
         """Make an NVML function or a program wait `delay` seconds, fail with `error`, or both."""
-        if not (nvml.is_function(function) or function in _PROGRAMS):
+        if not (nvml.is_function(function) or function in (*_PROGRAMS, *kernel.OPERATIONS)):
             raise PluginError(
                 f"{function!r} is no NVML function, such as nvmlDeviceGetUUID, "
-                f"and not {' or '.join(_PROGRAMS)}"
+                f"and not {', '.join((*_PROGRAMS, *kernel.OPERATIONS))}"
             )
         if error is not None:
             error = error.upper().removeprefix("NVML_ERROR_")
             known = [*nvml.ERROR_CODES, *([machine.DIE] if function in _PROGRAMS else [])]
-            if error not in known:
+            if function in kernel.OPERATIONS:
+                if error not in errno.errorcode.values():
+                    raise PluginError(f"{error!r} is no error of the kernel, such as EIO")
+            elif error not in known:
                 raise PluginError(f"{error!r} is no NVML error; use {', '.join(known)}")
         if not 0 <= delay <= 1e9 or not (error or delay):
             raise PluginError("a fault needs an error, or a delay of 0 to 1e9 seconds")
@@ -223,6 +265,12 @@ class MockNode:
         with self._file.edit() as state:
             state.faults.clear()
             state.events.clear()
+            for address in os.listdir(self.folder / pci.DEVICES) if state.hardware.gpus else ():
+                put(bus.folder(self.folder, address) / "driver_override", f"{bus.NO_OVERRIDE}\n")
+                if pci.driver(self.folder, address) != (
+                    usual := bus.usual_driver(self.folder, address)
+                ):
+                    kernel.move(self.folder, state, address, usual)
             state.hardware.gpus = [_rebooted(gpu) for gpu in state.hardware.gpus]
             state.reset_at = _just_reset(state.hardware.gpus)
             for gpu in state.hardware.gpus:
@@ -238,14 +286,10 @@ def _check_mig(gpu: Gpu, *, must_be_idle: bool) -> None:
         raise PluginError(f"{gpu.uuid} is {'lost' if gpu.lost else 'in use by another client'}")
 
 
-def _gpu(models: list[str], index: int) -> Gpu:
+def _gpu(models: list[str], index: int, place: Place) -> Gpu:
     # On a node of several GPUs no minor equals its index, so code that confuses them fails.
     minor = (index + max(1, len(models) // 4)) % len(models)
-    return Gpu(models[index], f"GPU-{uuid.uuid4()}", minor, _address(index))
-
-
-def _address(slot: int) -> str:
-    return f"{slot // len(_BUSES):04x}:{_BUSES[slot % len(_BUSES)]:02x}:00.0"
+    return Gpu(models[index], f"GPU-{uuid.uuid4()}", minor, place.address, place.nvlink)
 
 
 def _just_reset(gpus: list[Gpu]) -> dict[str, float]:
@@ -253,7 +297,9 @@ def _just_reset(gpus: list[Gpu]) -> dict[str, float]:
 
 
 def _rebooted(gpu: Gpu) -> Gpu:
-    fresh = Gpu(gpu.model, gpu.uuid, gpu.minor, gpu.pci_address)
+    fresh = Gpu(
+        gpu.model, gpu.uuid, gpu.minor, gpu.pci_address, gpu.nvlink, gpu.cluster, gpu.clique
+    )
     if gpu.specs.stores_mig_mode:
         fresh.mig_mode = fresh.pending_mig_mode = gpu.pending_mig_mode
     return fresh

@@ -44,6 +44,12 @@ class Gpu(msgspec.Struct, rename="camel"):
     uuid: str
     minor: int
     pci_address: str
+    nvlink: int | None = None
+    """GPUs with the same number are peers."""
+    cluster: str | None = None
+    clique: int = 0
+    driver: str | None = "nvidia"
+    persistence_mode: bool = True
     lost: bool = False
     recovery_action: int = 0
     uncorrected_ecc: int = 0
@@ -72,7 +78,12 @@ class Hardware(msgspec.Struct, rename="camel"):
     driver_version: str
     cuda_version: int
     gpus: list[Gpu]
-    """In the order of NVML's indices."""
+    """In the order of their addresses."""
+
+    @property
+    def on_nvidia(self) -> list[Gpu]:
+        """In the order of NVML's indices."""
+        return [gpu for gpu in self.gpus if gpu.driver == "nvidia"]
 
     def gpu(self, uuid: str) -> Gpu:
         for gpu in self.gpus:

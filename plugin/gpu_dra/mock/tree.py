@@ -1,7 +1,6 @@
 """The files of a mock node: its driver root, and its `proc`, `sys` and `dev`."""
 
 import itertools
-import os
 import shlex
 import shutil
 import sys
@@ -10,7 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpu_cdi import atomic, libraries
-from gpu_dra.mock import openers
+from gpu_dra.mock import bus, openers
+from gpu_dra.mock.boards import Place
+from gpu_dra.mock.files import link, put
 from gpu_dra.mock.state import Gpu, Hardware
 
 DRIVER_ROOT = "driver"
@@ -51,44 +52,45 @@ Block devices:
 """
 
 
-def write(folder: Path, hardware: Hardware) -> None:
+def write(folder: Path, hardware: Hardware, places: list[Place]) -> None:
+    bus.write(folder)
     write_driver(folder, hardware)
-    _put(folder / "proc/devices", _PROC_DEVICES)
+    put(folder / "proc/devices", _PROC_DEVICES)
     write_boot_id(folder)
-    _put(folder / "proc/driver/nvidia-caps/mig-minors", "".join(_mig_minors(len(hardware.gpus))))
+    put(folder / "proc/driver/nvidia-caps/mig-minors", "".join(_mig_minors(len(hardware.gpus))))
     # Only root can make device nodes, so these are plain files and the numbers are in the tables.
     for name, numbers in _CONTROL_NODES.items():
         _put_node(folder, name, numbers)
-    for gpu in hardware.gpus:
-        plug(folder, gpu)
+    for gpu, place in zip(hardware.gpus, places, strict=True):
+        plug(folder, gpu, place)
 
 
 def write_boot_id(folder: Path) -> None:
-    _put(folder / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
+    put(folder / "proc/sys/kernel/random/boot_id", f"{uuid.uuid4()}\n")
     # Dated by the file system's clock, as the files that it is compared with are.
     booted_at = (folder / "proc/sys/kernel/random/boot_id").stat().st_mtime
-    _put(folder / "proc/stat", f"btime {booted_at}\n")
+    put(folder / "proc/stat", f"btime {booted_at}\n")
 
 
 def write_driver(node_folder: Path, hardware: Hardware) -> None:
     root, version = node_folder / DRIVER_ROOT, hardware.driver_version
     shutil.rmtree(root, ignore_errors=True)
-    _put(node_folder / "sys/module/nvidia/version", f"{version}\n")
+    put(node_folder / "sys/module/nvidia/version", f"{version}\n")
     folder = root / libraries.LOADER_FOLDERS[0].lstrip("/")
     for stem, suffixes in _LIBRARIES.items():
         target = f"{stem}.so.{version}"
-        _put(folder / target, f"mock {target}\n")
+        put(folder / target, f"mock {target}\n")
         for suffix in suffixes:
-            _link(folder / f"{stem}{suffix}", target)
+            link(folder / f"{stem}{suffix}", target)
             target = f"{stem}{suffix}"
-    _put(root / f"lib/firmware/nvidia/{version}/gsp_ga10x.bin", "mock firmware\n")
-    _put(root / "usr/share/glvnd/egl_vendor.d/10_nvidia.json", "{}\n")
-    _put(root / "usr/share/vulkan/icd.d/nvidia_icd.json", "{}\n")
+    put(root / f"lib/firmware/nvidia/{version}/gsp_ga10x.bin", "mock firmware\n")
+    put(root / "usr/share/glvnd/egl_vendor.d/10_nvidia.json", "{}\n")
+    put(root / "usr/share/vulkan/icd.d/nvidia_icd.json", "{}\n")
     write_nvidia_smi(node_folder, hardware)
     control = f"#!/bin/sh\n{_in_python(node_folder, 'mps_control')}\n"
-    _put(root / "usr/bin/nvidia-cuda-mps-control", control, 0o755)
+    put(root / "usr/bin/nvidia-cuda-mps-control", control, 0o755)
     refusal = "#!/bin/sh\necho 'the mock node runs no CUDA' >&2\nexit 1\n"
-    _put(root / "usr/bin/nvidia-cuda-mps-server", refusal, 0o755)
+    put(root / "usr/bin/nvidia-cuda-mps-server", refusal, 0o755)
 
 
 def _in_python(folder: Path, program: str) -> str:
@@ -103,7 +105,7 @@ def write_nvidia_smi(folder: Path, hardware: Hardware) -> None:
     """In place, as a container may be running it, and a new file would look like a new driver."""
     script = folder / DRIVER_ROOT / "usr/bin/nvidia-smi"
     if not script.exists():
-        _put(script, "", 0o755)
+        put(script, "", 0o755)
     with script.open("r+") as file:
         file.write(_nvidia_smi(folder, hardware).ljust(script.stat().st_size))
 
@@ -111,7 +113,7 @@ def write_nvidia_smi(folder: Path, hardware: Hardware) -> None:
 def _nvidia_smi(folder: Path, hardware: Hardware) -> str:
     """Lists the devices whose nodes it can see, as `nvidia-smi -L` does in a container."""
     lines = []
-    for gpu in hardware.gpus:
+    for gpu in hardware.on_nvidia:
         lines.append(f"gpu {gpu.minor} {shlex.quote(f'{gpu.specs.name} (UUID: {gpu.uuid})')}\n")
         for gi, ci in gpu.mig_devices:
             lines.append(f"mig {_capability(gpu.minor, gi.id, ci.id)} {gi.profile} {ci.uuid}\n")
@@ -143,7 +145,7 @@ def write_capabilities(folder: Path, gpu: Gpu) -> None:
         shutil.rmtree(root / name, ignore_errors=True)
     for name in wanted.keys() - present:
         text = f"DeviceFileMinor: {wanted[name]}\nDeviceFileMode: 292\nDeviceFileModify: 1\n"
-        _put(root / name / "access", text)
+        put(root / name / "access", text)
 
 
 def _capability(minor: int, gpu_instance: int, compute_instance: int = -1) -> int:
@@ -159,52 +161,42 @@ def _mig_minors(gpu_count: int) -> Iterator[str]:
             yield f"gpu{minor}/gi{gi}/ci{ci}/access {_capability(minor, gi, ci)}\n"
 
 
+def plug(folder: Path, gpu: Gpu, place: Place) -> None:
+    bus.add(folder, place, "gpu", gpu.specs.pci_device, gpu.specs.memory_mib)
+    put(openers.marker(folder, gpu.uuid), "")
+    join_driver(folder, gpu)
+
+
 def unplug(folder: Path, gpu: Gpu) -> None:
-    link = folder / "sys/bus/pci/devices" / gpu.pci_address
-    shutil.rmtree(link.resolve())
-    link.unlink()
+    if gpu.driver == "nvidia":
+        leave_driver(folder, gpu)
+    bus.remove(folder, gpu.pci_address)
+
+
+def join_driver(folder: Path, gpu: Gpu) -> None:
+    _put_node(folder, f"nvidia{gpu.minor}", f"195:{gpu.minor}")
+    write_information(folder, gpu)
+    drm = {"card": ("card", gpu.minor + 1), "render": ("renderD", gpu.minor + 128)}
+    for kind, (name, minor) in drm.items() if gpu.specs.drm else ():
+        put(bus.folder(folder, gpu.pci_address) / f"drm/{name}{minor}/dev", f"226:{minor}\n")
+        put(folder / f"dev/dri/{name}{minor}", "")
+        link(folder / f"dev/dri/by-path/pci-{gpu.pci_address}-{kind}", f"../{name}{minor}")
+
+
+def leave_driver(folder: Path, gpu: Gpu) -> None:
     shutil.rmtree(folder / "proc/driver/nvidia/gpus" / gpu.pci_address)
+    shutil.rmtree(bus.folder(folder, gpu.pci_address) / "drm", ignore_errors=True)
     for node in (folder / "dev").glob(f"dri/by-path/pci-{gpu.pci_address}-*"):
         node.unlink()
 
 
-def plug(folder: Path, gpu: Gpu) -> None:
-    domain, bus, _ = gpu.pci_address.split(":")
-    upstream = f"{domain}:{int(bus, 16) - 1:02x}"
-    device = folder / f"sys/devices/pci{upstream}/{upstream}:01.0/{gpu.pci_address}"
-    _put(device / "numa_node", f"{int(bus, 16) // 0x80}\n")
-    link = folder / "sys/bus/pci/devices" / gpu.pci_address
-    _link(link, os.path.relpath(device, link.parent))
-    _put_node(folder, f"nvidia{gpu.minor}", f"195:{gpu.minor}")
-    _put(openers.marker(folder, gpu.uuid), "")
-    write_information(folder, gpu)
-    if gpu.specs.drm:
-        for kind, name, minor in (
-            ("card", "card", gpu.minor + 1),
-            ("render", "renderD", gpu.minor + 128),
-        ):
-            _put(device / f"drm/{name}{minor}/dev", f"226:{minor}\n")
-            _put(folder / f"dev/dri/{name}{minor}", "")
-            _link(folder / f"dev/dri/by-path/pci-{gpu.pci_address}-{kind}", f"../{name}{minor}")
-
-
 def write_information(folder: Path, gpu: Gpu) -> None:
-    lines = f"Model: \t\t {gpu.specs.name}\nGPU UUID: \t {gpu.uuid}\nDevice Minor: \t {gpu.minor}\n"
-    _put(folder / "proc/driver/nvidia/gpus" / gpu.pci_address / "information", lines)
+    fields = {"Model": gpu.specs.name, "GPU UUID": gpu.uuid, "Device Minor": gpu.minor}
+    lines = "".join(f"{name}: \t {value}\n" for name, value in fields.items())
+    put(folder / "proc/driver/nvidia/gpus" / gpu.pci_address / "information", lines)
 
 
 def _put_node(folder: Path, name: str, numbers: str) -> None:
-    _put(folder / "dev" / name, "")
-    if not (link := folder / "dev/char" / numbers).is_symlink():
-        _link(link, f"../{name}")
-
-
-def _put(path: Path, text: str, mode: int = 0o644) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
-    path.chmod(mode)
-
-
-def _link(path: Path, target: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.symlink_to(target)
+    put(folder / "dev" / name, "")
+    if not (by_numbers := folder / "dev/char" / numbers).is_symlink():
+        link(by_numbers, f"../{name}")

@@ -1,11 +1,14 @@
 """What one physical GPU tells."""
 
+import contextlib
+import ctypes
+import uuid
 from collections.abc import Callable
 from typing import Any
 
 import pynvml
 
-from gpu_dra.nvml.calls import UNSUPPORTED, call, optional
+from gpu_dra.nvml.calls import UNSUPPORTED, NvmlError, call, optional
 from gpu_dra.nvml.mig import MigHandle, instance_id
 
 # Spelled as NVIDIA's Go plugin publishes them, because selectors compare these strings.
@@ -80,6 +83,28 @@ class Handle:
         memory = optional(pynvml.nvmlDeviceGetMemoryInfo, self._handle)
         return None if memory is None else int(memory.total)
 
+    def has_nvlink_to(self, other: "Handle") -> bool:
+        kind = pynvml.NVML_P2P_CAPS_INDEX_NVLINK
+        status = _vital(pynvml.nvmlDeviceGetP2PStatus, self._handle, other._handle, kind)
+        return bool(status == pynvml.NVML_P2P_STATUS_OK)
+
+    def clique(self) -> str | None:
+        """Of a fabric across nodes. A board with its own switches reports a UUID of zeros."""
+        for read, info in (
+            (pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfo_v2_t()),
+            (pynvml.nvmlDeviceGetGpuFabricInfo, pynvml.c_nvmlGpuFabricInfo_t()),
+        ):
+            # A GPU works without a fabric, so no error here is its fault.
+            with contextlib.suppress(NvmlError):
+                call(read, self._handle, ctypes.byref(info))
+                is_up = info.state == pynvml.NVML_GPU_FABRIC_STATE_COMPLETED and not info.status
+                cluster = uuid.UUID(bytes=bytes(info.clusterUuid))
+                return f"{cluster}.{info.cliqueId}" if is_up and cluster.int else None
+        return None
+
+    def is_persistent(self) -> bool:
+        return bool(_vital(pynvml.nvmlDeviceGetPersistenceMode, self._handle))
+
     def compute_mode(self) -> str:
         return _COMPUTE_MODES[call(pynvml.nvmlDeviceGetComputeMode, self._handle)]
 
@@ -106,7 +131,7 @@ class Handle:
 
     def energy_since_reset(self) -> int | None:
         """None without persistence mode, where the count also restarts when the GPU is idle."""
-        if not _vital(pynvml.nvmlDeviceGetPersistenceMode, self._handle):
+        if not self.is_persistent():
             return None
         energy: int | None = _vital(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._handle)
         return energy

@@ -11,7 +11,9 @@ import grpc
 import pytest
 
 from gpu_dra.claims.record import RecordedStep
-from tests import scenarios
+from tests import mig, scenarios, sharing
+from tests.go_plugin import GoPlugin
+from tests.rig import NODE_NAME
 from tests.scenarios import SCENARIOS
 
 KILLER = Path(__file__).parents[2] / "killer"
@@ -19,12 +21,12 @@ UNSTEADY = re.compile(r"roster.json$|\.pid$|\.log$")
 
 
 class Victim:
-    def __init__(self, new_plugin, node, folder):
+    def __init__(self, new_plugin, node, folder, gates):
         self._node = node
         self._plan = folder / "kill-plan"
         self._plan.touch()
         environment = {"PYTHONPATH": str(KILLER), "KILL_PLAN": str(self._plan)}
-        gates = ",".join(f"{gate}=true" for gate in scenarios.GATES)
+        gates = ",".join(f"{gate}=true" for gate in gates)
         scenarios.set_up(node)
         self.plugin = new_plugin(
             "--feature-gates",
@@ -62,14 +64,27 @@ class Victim:
         files = {path: b"" if UNSTEADY.search(str(path)) else path.read_bytes() for path in paths}
         return scenarios.without_mig_uuids((self._node.show(), sorted(files.items())))
 
+    def restart(self):
+        self.kubelet.channel.close()
+        self.plugin.process.kill()
+        self.plugin.process.wait()
+        self._start()
+
     def _start(self):
         self.plugin.start()
         self.kubelet = self.plugin.register()
 
 
 @pytest.fixture
-def victim(new_plugin, node, folder, supervisor):
-    victim = Victim(new_plugin, node, folder)
+def scenario():
+    return "all, with metadata"
+
+
+@pytest.fixture
+def victim(new_plugin, node, folder, supervisor, scenario):
+    """Metadata would add the same side effects to every scenario."""
+    gates = scenarios.GATES - (set() if "metadata" in scenario else {"DeviceMetadata"})
+    victim = Victim(new_plugin, node, folder, gates)
     yield victim
     victim.kubelet.channel.close()
     victim.plugin.stop()
@@ -110,4 +125,23 @@ def test_the_scenarios_use_every_kind_of_step(victim, server):
         used |= {step["kind"] for step in json.loads(record.read_text())["steps"]}
         kubelet.unprepare(claim)
     kinds = typing.get_args(RecordedStep)
-    assert used == {kind.__struct_config__.tag for kind in kinds}
+    inherited = {"go-checkpoint", "go-mps"}
+    assert used | inherited == {kind.__struct_config__.tag for kind in kinds}
+
+
+def test_after_a_kill_at_any_point_an_inherited_claim_is_released_whole(victim, node, folder):
+    plugin = victim.plugin
+    go = GoPlugin(node, plugin.state_folder, plugin.cdi_root, NODE_NAME)
+    for moment in (f"{when} {n}" for n in itertools.count(1) for when in ("before", "after")):
+        go.claims.clear()
+        claim = go.prepare("gpu-0", config=[sharing.mps()])
+        go.mps_folder(claim)
+        go.set_gpu("gpu-0", computeMode="exclusiveProcess")
+        victim.restart()
+        has_died = victim.dies_in("unprepare", claim, moment)
+        victim.call("unprepare", claim)
+        left = [path for path in folder.rglob("*") if claim.uid in path.name]
+        assert (left, go.listed(), mig.gpu(node)["computeMode"]) == ([], set(), "default"), moment
+        if not has_died:
+            assert int(moment.split()[1]) > 10
+            return

@@ -23,7 +23,7 @@ from gpu_dra.devices.shares import Shares
 from gpu_dra.mock import MockNode
 from gpu_dra.mock.plugin import wait_for
 from gpu_dra.mps.folder import DaemonFolder
-from tests import scenarios, sharing
+from tests import mig, scenarios, sharing
 from tests.rig import NODE_NAME, Rig
 
 ROWS = [*scenarios.SCENARIOS.values(), *scenarios.MIXTURES] * 2
@@ -52,6 +52,8 @@ refusals = st.just(()) | st.sets(
             "nvmlDeviceSetComputeMode",
             "nvidia-smi",
             "nvidia-cuda-mps-control",
+            "bind",
+            "unbind",
         ]
     ),
     max_size=2,
@@ -77,7 +79,12 @@ def failing(trouble):
 
 
 def owned(claim):
-    return [result["device"] for result in CLAIMS[claim].results if not result.get("adminAccess")]
+    names = (result["device"] for result in CLAIMS[claim].results if not result.get("adminAccess"))
+    return [name.replace("gpu-vfio-0", "gpu-1 by VFIO") for name in names]
+
+
+def passes_through(claims):
+    return any("gpu-1 by VFIO" in owned(claim) for claim in claims)
 
 
 def gpus(claim):
@@ -162,7 +169,7 @@ class Node(stateful.RuleBasedStateMachine):
 
     def attempt(self, call, claim, trouble, refused):
         for function in refused:
-            self.node.fault(function, error="UNKNOWN")
+            self.node.fault(function, error="EIO" if "bind" in function else "UNKNOWN")
         try:
             with failing(trouble):
                 return call(claim), None
@@ -203,6 +210,8 @@ class Node(stateful.RuleBasedStateMachine):
 
     @stateful.rule(device=devices, xid=st.sampled_from([None, 43, 48, 79, 119]))
     def fault(self, device, xid):
+        if device == "gpu-1" and passes_through({*self.running, *self.unsettled}):
+            return  # NVML does not have it.
         uuid = self.uuids[device]
         self.node.xid(uuid, xid) if xid else self.node.lose(uuid)
         if xid != 43:
@@ -306,6 +315,15 @@ class Node(stateful.RuleBasedStateMachine):
         for gpu in self.node.show()["gpus"]:
             if "enabled" in (gpu["migMode"], gpu["pendingMigMode"]):
                 assert any(device.startswith(f"gpu-{gpu['minor']}-mig") for device in needed)
+
+    @stateful.invariant()
+    def a_gpu_is_with_vfio_for_as_long_as_a_claim_needs_that(self):
+        gpu = mig.gpu(self.node, "gpu-1")
+        if passes_through(self.running):
+            assert gpu["driver"] == "vfio-pci"
+        elif not passes_through(self.unsettled):
+            assert (gpu["driver"], gpu["persistenceMode"]) == ("nvidia", True)
+        assert {name[:5] for name in self.rig.snapshot.faults if "vfio" not in name} <= self.sick
 
     @stateful.invariant()
     def a_repeat_on_a_sick_gpu_is_refused(self):

@@ -333,11 +333,3 @@ def test_names_in_the_checkpoint_never_become_paths(go, folder, new_rig):
     rig = new_rig()
     rig.unprepare(claim)
     assert (victim.exists(), rig.ledger.uids()) == (True, set())
-
-
-def test_a_vfio_claim_stops_the_start(go, new_rig):
-    claim = go.prepare("gpu-0")
-    go.claims[claim.uid]["status"]["allocation"]["devices"]["results"][0]["device"] = "gpu-vfio-0"
-    go.save()
-    with pytest.raises(PluginError, match="run the Go plugin until that claim has ended"):
-        new_rig()

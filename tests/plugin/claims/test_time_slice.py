@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from gpu_dra.devices import time_slice as step
+from gpu_dra.devices import smi
 from gpu_dra.devices.shares import Shares
 from gpu_dra.errors import PluginError
 from tests import mig
@@ -81,7 +81,7 @@ def test_time_slicing_does_nothing_to_a_partition(new_rig, node):
 def test_a_program_that_fails_dies_or_hangs_fails_the_claim_and_leaves_nothing(
     rig, node, uuids, monkeypatch, fault, cause
 ):
-    monkeypatch.setattr(step, "SMI_SECONDS", 2)
+    monkeypatch.setattr(smi, "SECONDS", 2)
     by_hand(node, "-c", "EXCLUSIVE_PROCESS")
     before = node.show(), rig.files()
     node.fault("nvidia-smi", gpu=uuids["gpu-0"], **fault)

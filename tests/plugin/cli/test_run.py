@@ -21,7 +21,7 @@ from gpu_dra.mock.plugin import wait_for
         (["--feature-gates", "MPSSupport"], "write MPSSupport=true or"),
         (["--consumable-shares", "4"], "needs --feature-gates ConsumableShares=true"),
         (["--consumable-shares", "0"], "is not disabled, memory, unlimited or a number"),
-        (["--feature-gates", "DeviceMetadata=true"], "this version has no DeviceMetadata"),
+        (["--feature-gates", "DRAListTypeAttributes=true"], "this version has no DRAList"),
         (["--additional-xids-to-ignore", "94,x"], "not an XID's number"),
         (["--healthcheck-port", "70000"], "range"),
         (["--http-endpoint", "8080"], "is not HOST:PORT or :PORT"),

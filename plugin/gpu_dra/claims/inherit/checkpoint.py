@@ -55,6 +55,7 @@ class _Mig(msgspec.Struct):
 class _Prepared(msgspec.Struct):
     gpu: _Gpu | None = None
     mig: _Mig | None = None
+    vfio: _Gpu | None = None
 
 
 class _Applied(msgspec.Struct, frozen=True):
@@ -97,7 +98,9 @@ class Entry(msgspec.Struct, rename="camel"):
     @property
     def gpu_uuids(self) -> dict[str, str]:
         """By the name of the device."""
-        found = (device.gpu for group in self.groups for device in group.devices or ())
+        found = (
+            device.gpu or device.vfio for group in self.groups for device in group.devices or ()
+        )
         whole = {gpu.device.name: gpu.info.uuid for gpu in found if gpu}
         return whole | {name: instance.gpu_uuid for name, instance in self.instances.items()}
 

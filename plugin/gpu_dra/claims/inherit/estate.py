@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from gpu_dra import DRIVER_NAME
 from gpu_dra.claims import config, precedence, sharing, use
@@ -14,10 +14,12 @@ from gpu_dra.claims.inherit.steps import MpsDeployment
 from gpu_dra.claims.record import FORMAT_VERSION, Part, Record, RecordedStep, Share, in_order
 from gpu_dra.claims.sharing import Arrangement
 from gpu_dra.devices import compute_mode, layout
-from gpu_dra.devices.allocatable import gpu_name
+from gpu_dra.devices.allocatable import gpu_name, type_of
 from gpu_dra.devices.compute_mode import SetComputeMode
 from gpu_dra.devices.mig import EnableMig, MakeInstance
 from gpu_dra.devices.snapshot import Snapshot
+from gpu_dra.devices.vfio import function
+from gpu_dra.devices.vfio.bind import BindVfio
 from gpu_dra.errors import PluginError
 
 _PLACE = re.compile(r"-mig-.*-(\d+)-(\d+)")
@@ -31,14 +33,22 @@ class Estate:
     """It fills in what the checkpoint lacks. Without a working driver it has no GPUs."""
     daemons: Sequence[MpsDeployment]
     had_dynamic_mig: bool
+    slots: Sequence[str]
+    """The addresses of the GPUs on the bus, in the order in which VFIO devices are numbered."""
 
     def record(self, *other_steps: RecordedStep) -> Record:
-        results = [result for result in self._allocation.results if self._gpu_uuid(result.device)]
+        results = [result for result in self.allocation.results if self._gpu_uuid(result.device)]
         uuids = {result.device: self._gpu_uuid(result.device) for result in results}
         owned = [result for result in results if not result.admin_access]
         parts = [part(r.device, uuids[r.device], self.snapshot, self._share(r)) for r in owned]
         steps = [step for result in owned for step in self._arrangement(result).steps]
         steps += (step for one in parts for step in self._partitioning(one))
+        steps += (
+            BindVfio(self.claim.uid, one.gpu_uuid, address)
+            for one in parts
+            for address in self.slots
+            if one.gpu_uuid == function.uuid_of(address)
+        )
         return Record(
             FORMAT_VERSION,
             self.claim,
@@ -46,7 +56,7 @@ class Estate:
             plan.grants(self.claim.uid, results, uuids),
             in_order([*steps, *self.daemons, *other_steps]),
             tuple(one for one in parts if one.size or one.share),
-            self._allocation.pods,
+            self.allocation.pods,
         )
 
     def memo(self, step: MakeInstance) -> str:
@@ -60,14 +70,15 @@ class Estate:
         return layout.NOT_MADE
 
     @property
-    def _allocation(self) -> Allocation:
+    def allocation(self) -> Allocation:
         whole = self.entry.status.allocated or Allocation()
         ours = tuple(result for result in whole.results if result.driver == DRIVER_NAME)
         return Allocation(ours, whole.config, whole.pods)
 
     def _gpu_uuid(self, device: str) -> str:
         """Only a finished prepare has stored it."""
-        uuids: Mapping[str, str] = self.snapshot.uuids
+        uuids = {f"{function.PREFIX}{n}": function.uuid_of(at) for n, at in enumerate(self.slots)}
+        uuids |= self.snapshot.uuids
         return self.entry.gpu_uuids.get(device) or uuids.get(gpu_name(device), "")
 
     def _share(self, result: Result) -> Share | None:
@@ -76,7 +87,7 @@ class Estate:
 
     def _arrangement(self, result: Result) -> Arrangement:
         uid, uuid, wish = self.claim.uid, self._gpu_uuid(result.device), self._sharing(result)
-        if gpu_name(result.device) != result.device:
+        if type_of(result.device) != "gpu":
             return Arrangement()
         in_group = any(result.device in daemon.devices for daemon in self.daemons)
         if in_group or (self.daemons and wish and wish.strategy == "MPS"):
@@ -91,7 +102,7 @@ class Estate:
 
     def _sharing(self, result: Result) -> config.MigSharing | None:
         with contextlib.suppress(PluginError):
-            if entry := precedence.winner(precedence.decode_all(self._allocation), result):
+            if entry := precedence.winner(precedence.decode_all(self.allocation), result):
                 return config.sharing_of(entry.config)
         return None
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from gpu_cdi.spec import NO_EDITS
-from gpu_dra.claims import label
+from gpu_dra.claims import label, passthrough
 from gpu_dra.claims.claim import Allocation, ClaimRef, Result
 from gpu_dra.claims.holders import Want
 from gpu_dra.claims.inherit.steps import MpsDeployment
@@ -32,29 +32,28 @@ def again(
     claim: ClaimRef, allocation: Allocation, snapshot: Snapshot, site: Site, earlier: Record
 ) -> Plan:
     """For a repeated prepare."""
-    devices = {result.device: snapshot.device(result.device) for result in allocation.results}
-    granted = grants(claim.uid, allocation.results, {n: d.gpu.uuid for n, d in devices.items()})
-    record = replace(earlier, claim=claim, grants=granted, pods=allocation.pods)
-    changes = (step for step in earlier.steps if not isinstance(step, WriteSpec))
-    owned = [
-        devices[name] for name in {grant.device for grant in granted if not grant.admin_access}
-    ]
-    in_part = {part.device for part in earlier.parts}
-    whole = (Part(device.gpu.uuid, device.name) for device in owned if device.name not in in_part)
+    passed = {p.result.device: p for p in passthrough.of(allocation, snapshot, earlier)}
+    names = {result.device for result in allocation.results} - passed.keys()
+    devices = {name: snapshot.device(name) for name in names}
+    uuids = {n: d.gpu.uuid for n, d in devices.items()} | {n: p.uuid for n, p in passed.items()}
+    granted = grants(claim.uid, allocation.results, uuids)
+    daemons = (step for step in earlier.steps if isinstance(step, MpsDeployment))
+    edits = {name: daemon.edits for daemon in daemons for name in daemon.devices}
+    in_spec = tuple(
+        SpecDevice(
+            passed[name].target if name in passed else Target.of(devices[name]),
+            edits=edits.get(name, NO_EDITS),
+        )
+        for name in dict.fromkeys(grant.device for grant in granted)
+    )
+    # Like the Go plugin's, it needs no other spec.
+    annotations = label.write(claim, granted, earlier.parts)
+    spec = WriteSpec(claim.uid, site.cdi_root, in_spec, annotations, stands_alone=True)
+    steps = (*(step for step in earlier.steps if not isinstance(step, WriteSpec)), spec)
+    owned = {grant.device for grant in granted if not grant.admin_access}
+    whole = (Part(uuids[name], name) for name in owned - {part.device for part in earlier.parts})
     return Plan(
-        replace(record, steps=(*changes, spec(record, snapshot, site))),
-        owned,
+        replace(earlier, claim=claim, grants=granted, steps=steps, pods=allocation.pods),
+        [devices[name] for name in owned & names],
         [Want(part, {}) for part in (*earlier.parts, *whole)],
     )
-
-
-def spec(record: Record, snapshot: Snapshot, site: Site) -> WriteSpec:
-    """Like the Go plugin's, it needs no other spec."""
-    daemons = (step for step in record.steps if isinstance(step, MpsDeployment))
-    edits = {name: daemon.edits for daemon in daemons for name in daemon.devices}
-    devices = tuple(
-        SpecDevice(Target.of(snapshot.device(name)), edits=edits.get(name, NO_EDITS))
-        for name in dict.fromkeys(grant.device for grant in record.grants)
-    )
-    annotations = label.write(record.claim, record.grants, record.parts)
-    return WriteSpec(record.claim.uid, site.cdi_root, devices, annotations, stands_alone=True)

@@ -1,10 +1,12 @@
 """The steps for what only the Go plugin makes."""
 
+import re
+import shutil
 import time
 from pathlib import Path
 
 from gpu_cdi.spec import Edits
-from gpu_dra import listeners, log
+from gpu_dra import DRIVER_NAME, listeners, log
 from gpu_dra.claims.inherit import checkpoint
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import mps
@@ -30,7 +32,18 @@ class InCheckpoint(Step, frozen=True, tag="go-checkpoint"):
     def undo(self, node: Node, deadline: Deadline) -> None:
         # Without its chart, the Go plugin has another default than this one.
         WriteSpec(self.claim_uid, _DEFAULT_CDI_ROOT).undo(node, deadline)
+        self._remove_metadata(Path(node.site.cdi_root))
         checkpoint.strike(Path(self.file), self.claim_uid, deadline)
+
+    def _remove_metadata(self, cdi_root: Path) -> None:
+        """Each request has a spec of its own, and only that names the claim's folder."""
+        root = Path(self.file).with_name("dra-device-metadata")
+        for spec in cdi_root.glob(f"{DRIVER_NAME}_metadata_{self.claim_uid}_*.json"):
+            text = spec.read_text(errors="replace")
+            for name in re.findall(rf"/{root.name}/([a-z0-9-]+_[a-z0-9.-]+)/", text):
+                if (root / name).exists():
+                    shutil.rmtree(root / name)
+            spec.unlink()
 
 
 class MpsDeployment(Step, frozen=True, tag="go-mps"):

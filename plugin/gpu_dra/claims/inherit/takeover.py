@@ -8,14 +8,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpu_cdi import atomic
-from gpu_dra import DRIVER_NAME, errors, log
-from gpu_dra.claims.claim import UID, ClaimRef
+from gpu_dra import errors, log
+from gpu_dra.claims.claim import UID, Allocation, ClaimRef
 from gpu_dra.claims.inherit import checkpoint, estate, plan
 from gpu_dra.claims.inherit.checkpoint import Checkpoint, Entry
 from gpu_dra.claims.inherit.estate import Estate
 from gpu_dra.claims.inherit.steps import InCheckpoint, MpsDeployment
 from gpu_dra.claims.kubelet_state import KubeletState
 from gpu_dra.claims.ledger import Ledger
+from gpu_dra.claims.plan import check_unchanged
 from gpu_dra.claims.record import FORMAT_VERSION, Record, in_order
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import claim_spec
@@ -23,7 +24,7 @@ from gpu_dra.devices.allocatable import gpu_name
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.devices.mig import MakeInstance
 from gpu_dra.devices.step import GpuStep, Node
-from gpu_dra.errors import PluginError
+from gpu_dra.devices.vfio import function
 from gpu_dra.events import Events
 from gpu_dra.locks import Locks
 
@@ -47,9 +48,7 @@ class Takeover:
             found = self._read()
             uids = set(found.claims)
             adopt = self.adopt if found.is_of_this_boot else self._adopt_daemons
-            if found.is_of_this_boot:
-                _refuse_vfio(found)
-            else:
+            if not found.is_of_this_boot:
                 uids = {uid for uid in uids if self._daemons(uid, Entry())}
         except checkpoint.DamagedError as error:
             uids, adopt = claim_spec.claims_with_specs(self.node.site.cdi_root), self._adopt_spec
@@ -71,7 +70,8 @@ class Takeover:
         if not found.is_of_this_boot or (entry := found.claims.get(uid)) is None:
             return None
         claim, snapshot = self._named(uid, entry), self.node.inventory.snapshot
-        left = Estate(claim, entry, snapshot, self._daemons(uid, entry), self.had_dynamic_mig)
+        daemons, slots = self._daemons(uid, entry), function.addresses(self.node.roots.host)
+        left = Estate(claim, entry, snapshot, daemons, self.had_dynamic_mig, slots)
         spec = WriteSpec(uid, self.node.site.cdi_root)
         record = left.record(InCheckpoint(uid, str(self.file)), spec)
         prepared = entry.is_complete and not self.ledger.is_unfinished(uid)
@@ -83,7 +83,7 @@ class Takeover:
                     step.enter(self.node, change.memo if (change := step.change(self.node)) else "")
             self.ledger.write(record, prepared=prepared)
         if prepared and not os.path.exists(spec.file):
-            self._restore_spec(record)
+            self._restore_spec(record, left.allocation)
         self._announce(record)
         return record
 
@@ -108,12 +108,14 @@ class Takeover:
         self.ledger.write(record, prepared=True)
         self._announce(record)
 
-    def _restore_spec(self, record: Record) -> None:
-        snapshot = self.node.inventory.snapshot
+    def _restore_spec(self, record: Record, allocation: Allocation) -> None:
+        node = self.node
         try:
-            if any(snapshot.uuids.get(gpu_name(g.device)) != g.gpu_uuid for g in record.grants):
-                raise PluginError("its GPUs are not where they were")
-            plan.spec(record, snapshot, self.node.site).apply(self.node, Deadline.after(_SECONDS))
+            planned = plan.again(
+                record.claim, allocation, node.inventory.snapshot, node.site, record
+            )
+            check_unchanged(record, planned.record)
+            planned.record.steps[-1].apply(node, Deadline.after(_SECONDS))
         except errors.EXPECTED as error:
             cause = errors.explain(error)
             log.error("an inherited claim has no CDI spec", **record.claim.log_fields, error=cause)
@@ -145,13 +147,3 @@ class Takeover:
 
     def _read(self) -> Checkpoint:
         return checkpoint.read(self.file, self.node.roots.host, self.node.site.boot_id)
-
-
-def _refuse_vfio(found: Checkpoint) -> None:
-    for uid, entry in found.claims.items():
-        for result in allocation.results if (allocation := entry.status.allocated) else ():
-            if result.driver == DRIVER_NAME and result.device.startswith("gpu-vfio-"):
-                raise PluginError(
-                    f"the Go plugin's claim {uid} has {result.device}, which this version cannot "
-                    "give back; run the Go plugin until that claim has ended"
-                )

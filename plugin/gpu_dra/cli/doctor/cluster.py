@@ -75,6 +75,10 @@ class Cluster:
                 *(fail, "DRAPartitionableDevices", "no partition is offered on demand"),
             ),
             (
+                not kept.counters and gates.PASSTHROUGH in settings.feature_gates,
+                *(warn, "DRAPartitionableDevices", "two claims can get two forms of one GPU"),
+            ),
+            (
                 not kept.shares and settings.consumable_shares,
                 *(fail, "DRAConsumableCapacity", "each device serves one claim"),
             ),

@@ -2,17 +2,18 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Iterator
 
 from gpu_cdi import files, libraries, nodes
 from gpu_cdi.errors import CdiError
 from gpu_cdi.roots import Root
 from gpu_dra import errors
+from gpu_dra.cli import gates
 from gpu_dra.cli.doctor.finding import Finding, fail, ok, warn
 from gpu_dra.cli.doctor.runtime import Runtime
 from gpu_dra.cli.settings import Settings
 from gpu_dra.devices import hook, pci
+from gpu_dra.devices.vfio import function
 
 _SET_ROOT = "set NVIDIA_DRIVER_ROOT (nvidiaDriverRoot in the chart)"
 
@@ -64,10 +65,9 @@ def check_nodes(settings: Settings, find_runtime: Callable[[], Runtime]) -> Iter
         )
     wanted = [node for node in nodes.control_nodes(roots) if node.path != "/dev/nvidia-modeset"]
     for address in pci.bound_gpus(roots.host):
-        listing = (roots.host / "proc/driver/nvidia/gpus" / address / "information").read_text()
-        minors = re.findall(r"(?m)^Device Minor:\s*(\d+)", listing)
-        wanted += (nodes.gpu_node(roots, int(minor)) for minor in minors)
-    if not pci.bound_gpus(roots.host):
+        wanted += (nodes.gpu_node(roots, minor) for minor in pci.minors(roots.host, address))
+    drivers = (pci.driver(roots.host, address) for address in function.addresses(roots.host))
+    if not (pci.bound_gpus(roots.host) or any(map(function.is_vfio_driver, drivers))):
         yield fail("the driver has no GPU", "look for the cause in lspci -k and dmesg")
     if missing := [node.path for node in wanted if not roots.dev.resolve(node.path)]:
         yield fail(
@@ -113,3 +113,17 @@ def check_hook(settings: Settings) -> Iterator[Finding]:
         yield fail(f"{path} cannot be run", "make it executable, on a mount without noexec")
     else:
         yield ok(str(path))
+
+
+def check_passthrough(settings: Settings) -> Iterator[Finding]:
+    if gates.PASSTHROUGH not in settings.feature_gates:
+        return
+    host = settings.machine.roots.host
+    obstacles = {address: function.obstacle(host, address) for address in function.addresses(host)}
+    free = sum(obstacle is None for obstacle in obstacles.values())
+    for address, obstacle in obstacles.items():
+        if obstacle:
+            cause, _, fix = obstacle.partition("; ")
+            yield (warn if free else fail)(f"{address} is not offered, as {cause}", fix)
+    if free:
+        yield ok(f"{free} GPUs can be passed through")

@@ -26,6 +26,7 @@ def run(settings: Settings, runtime_config: Path | None) -> int:
     checks: dict[str, Callable[[], Iterable[Finding]]] = {
         "driver": lambda: driver.check_files(settings),
         "device nodes": lambda: driver.check_nodes(settings, find_runtime),
+        "passthrough": lambda: driver.check_passthrough(settings),
         "hook": lambda: driver.check_hook(settings),
         "runtime": lambda: runtime.check(settings, find_runtime()),
         "kubelet": lambda: kubelet.check_folders(settings),

@@ -1,4 +1,4 @@
-"""`nvidia-smi compute-policy` and `nvidia-smi -c`, with the real one's output and exit codes."""
+"""`nvidia-smi compute-policy`, `-c` and `-pm`, with the real one's output and exit codes."""
 
 import getopt
 import sys
@@ -19,12 +19,14 @@ _STATUSES = {
     "LIBRARY_NOT_FOUND": 12,
     "GPU_IS_LOST": 15,
 }
+_LONG = ["compute-mode=", "persistence-mode="]
 _RULE = f"+{'-' * 37}+"
 
 
 def main(machine: Machine, arguments: list[str]) -> int:
     is_policy = arguments[:1] == ["compute-policy"]
-    short, long = ("i:l", ["list", "set-timeslice="]) if is_policy else ("i:c:", ["compute-mode="])
+    short, long = ("i:l", ["list", "set-timeslice="]) if is_policy else ("i:c:", _LONG)
+    arguments = ["--persistence-mode" if word == "-pm" else word for word in arguments]
     try:
         pairs, rest = getopt.gnu_getopt(arguments[is_policy:], short, ["id=", *long])
     except getopt.GetoptError as error:
@@ -51,7 +53,7 @@ def main(machine: Machine, arguments: list[str]) -> int:
 def _choose(state: Any, wanted: str | None) -> dict[int, Any]:
     return {
         index: gpu
-        for index, gpu in enumerate(state["hardware"]["gpus"])
+        for index, gpu in enumerate(g for g in state["hardware"]["gpus"] if g["driver"] == "nvidia")
         if wanted is None or {str(index), gpu["uuid"], gpu["pciAddress"]} & {*wanted.split(",")}
     }
 
@@ -64,7 +66,8 @@ def _list(gpus: dict[int, Any]) -> None:
 
 
 def _set(machine: Machine, wanted: str | None, option: str, text: str) -> int:
-    values = dict(zip("0123", _INTERVALS, strict=True)) if option == "s" else _MODES
+    intervals = dict(zip("0123", _INTERVALS, strict=True))
+    values = {"s": intervals, "c": _MODES, "p": {"0": "Disabled", "1": "Enabled"}}[option]
     if (value := values.get(text.upper())) is None:
         print(f"Invalid Argument: {text}")
         return _INVALID
@@ -75,6 +78,9 @@ def _set(machine: Machine, wanted: str | None, option: str, text: str) -> int:
                 print(
                     f"Successfully set timeslice policy with value {value.title()} for GPU {index}"
                 )
+            elif option == "p":
+                gpu["persistenceMode"] = value == "Enabled"
+                print(f"{value} persistence mode for GPU {gpu['pciAddress']}.")
             else:
                 gpu["computeMode"] = value
                 print(f"Set compute mode to {text.upper()} for GPU {gpu['pciAddress']}.")

@@ -1,0 +1,1 @@
+"""Passthrough: a whole PCI device for a virtual machine, with no NVIDIA driver on it."""

@@ -1,0 +1,151 @@
+"""The step that takes a GPU from NVIDIA's driver and gives it to VFIO.
+
+While the step is in the journal, scans leave the GPU alone and the NVML session does not have it.
+"""
+
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from gpu_dra import background, nvml
+from gpu_dra.deadline import Deadline
+from gpu_dra.devices import pci, smi
+from gpu_dra.devices.step import GpuStep, Node
+from gpu_dra.devices.vfio import function, nodes
+from gpu_dra.devices.vfio.drivers import Binding, Drivers
+from gpu_dra.devices.vfio.function import NVIDIA_DRIVER
+from gpu_dra.errors import PassingError, PluginError
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.1
+
+
+class _Before(msgspec.Struct, frozen=True):
+    """The defaults are for when it is not known, and equal what the Go plugin restores."""
+
+    bindings: dict[str, Binding] = {}
+    is_persistent: bool = True
+
+
+class BindVfio(GpuStep, frozen=True, tag="vfio"):
+    """Its `gpu_uuid` is the function's, which is known under any driver."""
+
+    address: str
+
+    @property
+    def key(self) -> str:
+        return function.JOURNAL_KEY
+
+    def apply(self, node: Node, deadline: Deadline) -> None:
+        host, change = node.roots.host, self.change(node)
+        if not self._folder(node).exists():
+            raise PluginError(f"{self.address} is no longer on the bus; delete the pod")
+        if obstacle := function.obstacle(host, self.address):
+            raise PluginError(f"cannot pass {self.address} through: {obstacle}")
+        if change is None:
+            self._await_no_users(self._vfio_nodes(node), node, deadline)
+        memo = change.memo if change else msgspec.json.encode(self._look(node, deadline)).decode()
+        self.enter(node, memo)
+        try:
+            if pci.driver(host, self.address) == NVIDIA_DRIVER:
+                self._vacate(_decode(memo), node, deadline)
+            self._with_drivers(lambda drivers: self._to_vfio(drivers, deadline), node, deadline)
+        finally:
+            node.inventory.want_scan()
+
+    def undo(self, node: Node, deadline: Deadline) -> None:
+        super().undo(node, deadline)
+        node.inventory.want_scan()
+
+    def revert(self, memo: str, node: Node, deadline: Deadline) -> None:
+        host, before = node.roots.host, _decode(memo)
+        if not self._folder(node).exists():
+            return
+        wanted = {self.address: Binding(NVIDIA_DRIVER)} | before.bindings
+        # Unbinding would wait for the virtual machine, for ever.
+        is_to_move = pci.driver(host, self.address) != wanted[self.address].driver
+        if is_to_move and (users := _users(self._vfio_nodes(node), node)):
+            raise PassingError(f"{self.address} is still open in {users}; end that")
+
+        def restore(drivers: Drivers) -> None:
+            for address in self._addresses(drivers):
+                drivers.rebind(address, wanted.get(address, Binding()))
+                if address not in wanted:
+                    drivers.probe(address)
+
+        self._with_drivers(restore, node, deadline)
+        if before.is_persistent and pci.driver(host, self.address) == NVIDIA_DRIVER:
+            smi.set_persistence(node.roots.driver, self.address, on=True)
+
+    def _look(self, node: Node, deadline: Deadline) -> _Before:
+        def read(drivers: Drivers) -> dict[str, Binding]:
+            return {address: drivers.binding(address) for address in self._addresses(drivers)}
+
+        bindings = self._with_drivers(read, node, deadline)
+        if bindings[self.address].driver != NVIDIA_DRIVER:
+            return _Before(bindings, is_persistent=False)
+        for gpu in node.inventory.snapshot.gpus.values():
+            if gpu.pci_address == self.address:
+                is_persistent = node.hardware.call(gpu.uuid, nvml.Handle.is_persistent, deadline)
+                return _Before(bindings, is_persistent)
+        node.inventory.want_scan()
+        raise PassingError(f"NVML has not told of {self.address} yet")
+
+    def _vacate(self, before: _Before, node: Node, deadline: Deadline) -> None:
+        """NVIDIA's driver does not let go of a GPU that is open, and the unbind then hangs."""
+        node.inventory.want_scan()
+        if before.is_persistent:  # nvidia-persistenced keeps it open.
+            smi.set_persistence(node.roots.driver, self.address, on=False)
+        node.inventory.fresh(deadline)
+        paths = [f"/dev/nvidia{minor}" for minor in pci.minors(node.roots.host, self.address)]
+        paths += (f"/dev/dri/{d.name}" for d in self._folder(node).glob("drm/*"))
+        self._await_no_users(paths, node, deadline)
+
+    def _await_no_users(self, paths: Sequence[str], node: Node, deadline: Deadline) -> None:
+        while users := _users(paths, node):
+            if deadline.remaining() < 2 * _POLL_SECONDS:
+                raise PluginError(
+                    f"cannot pass {self.address} through while it is open in {users}; "
+                    "end that, and keep monitors such as DCGM off the GPUs to be passed through"
+                )
+            node.inventory.want_scan(urgent=False)  # Our own session may not have closed yet.
+            time.sleep(_POLL_SECONDS)
+
+    def _to_vfio(self, drivers: Drivers, deadline: Deadline) -> None:
+        for address in self._addresses(drivers):
+            if not function.is_vfio_driver(pci.driver(drivers.host_root, address)):
+                driver = drivers.vfio_driver(address, deadline.remaining())
+                drivers.rebind(address, Binding(driver, override=driver))
+
+    def _with_drivers(self, work: Callable[[Drivers], T], node: Node, deadline: Deadline) -> T:
+        """A write that hangs keeps the lock, so no undo ends while it can still take effect."""
+
+        def locked() -> T:
+            with node.locks.hold([f"the driver of {self.address}"], deadline):
+                return work(Drivers(node.roots.host, node.kernel))
+
+        return background.within(locked, deadline, f"the kernel to rebind {self.address}")
+
+    def _addresses(self, drivers: Drivers) -> list[str]:
+        return [self.address, *function.companions(drivers.host_root, self.address)]
+
+    def _vfio_nodes(self, node: Node) -> list[str]:
+        return [found.path for found in nodes.of(node.roots.host, self.address) if found]
+
+    def _folder(self, node: Node) -> Path:
+        return node.roots.host / pci.DEVICES / self.address
+
+
+def _users(paths: Sequence[str], node: Node) -> str:
+    return ", ".join(sorted({user for path in paths for user in node.kernel.users(path)}))
+
+
+def _decode(memo: str) -> _Before:
+    with contextlib.suppress(msgspec.DecodeError):
+        return msgspec.json.decode(memo, type=_Before)
+    return _Before()

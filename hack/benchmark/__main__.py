@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpu_dra.cluster.api import Api
 from gpu_dra.mock import MockNode
-from hack.benchmark import commands, mig, running, sharing, workload
+from hack.benchmark import commands, mig, running, sharing, vfio, workload
 from hack.benchmark.calls import Figure
 from hack.benchmark.claims import Claims
 
@@ -73,7 +73,7 @@ def _parse_options() -> argparse.Namespace:
     )
     subject.add_argument("--socket", type=Path, help="the DRA socket of a plugin that is running")
     parser.add_argument("--cdi-root", type=Path, default="/var/run/cdi", help="for --socket")
-    rows = ["plain", "mig", "sharing", "commands"]
+    rows = ["plain", "mig", "sharing", "vfio", "commands"]
     parser.add_argument("--rows", nargs="+", choices=rows, default=rows, help="on the mock")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--idle", type=float, default=0, help="seconds to measure idle CPU for")
@@ -98,6 +98,8 @@ def _measure_features(options: argparse.Namespace, claims: Claims, folder: str) 
         yield from mig.measure(claims, options.idle)
     if "sharing" in options.rows:
         yield from sharing.measure(claims)
+    if "vfio" in options.rows:
+        yield from vfio.measure(claims)
     if "commands" in options.rows:
         yield from commands.measure(claims, folder)
 

@@ -63,6 +63,10 @@ class Locks:
             return False
         return True
 
+    def share(self, name: str) -> None:
+        """Like `seize`, but beside any number of other processes."""
+        self._set_byte(_offset(name), fcntl.F_RDLCK)
+
     def give_up(self, name: str) -> None:
         self._set_byte(_offset(name), fcntl.F_UNLCK)
 

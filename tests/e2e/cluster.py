@@ -185,7 +185,9 @@ def service_account_kubeconfig(path):
 def claim_files():
     """Every file that belongs to some claim."""
     state = KUBELET_ROOT / "plugins/gpu.nvidia.com/state"
-    records = [file for kind in ("claims", "holds/*") for file in state.glob(f"*/{kind}/*")]
+    records = [
+        file for kind in ("claims", "holds/*", "metadata") for file in state.glob(f"*/{kind}/*")
+    ]
     return [*records, *CDI_ROOT.glob("*claim*")]
 
 

@@ -54,7 +54,8 @@ def plugin(new_plugin, node, api, request):
 
         def is_published():
             found = [device["attributes"] for device in cluster.published(api).values()]
-            return {(a.get("parentUUID") or a["uuid"])["string"] for a in found} == uuids
+            gpus = (a for a in found if a["type"]["string"] != "vfio")
+            return {(a.get("parentUUID") or a["uuid"])["string"] for a in gpus} == uuids
 
         wait_for(is_published, "the slice")
         cluster.wait_registered(plugin)

@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -13,18 +14,18 @@ from gpu_dra.cluster.api import Api, StatusError
 from gpu_dra.mock import MockNode
 from gpu_dra.mock.plugin import wait_for
 from hack.cluster import images
-from tests import go_plugin, mig, observe, sharing
+from tests import go_plugin, mig, observe, scenarios, sharing
 from tests.e2e import cluster
 from tests.e2e.cluster import helm, kubectl
 
 PLUGIN = ("-n", "gpu-dra", "daemonset/gpu-dra-kubelet-plugin")
 FOLDER = cluster.KUBELET_ROOT / "plugins/gpu.nvidia.com"
-ALL_FEATURES = "featureGates.DynamicMIG=true,featureGates.ConsumableShares=true"
+ALL_FEATURES = ",".join(f"featureGates.{gate}=true" for gate in sorted(scenarios.GATES))
 NODE = os.environ.get("NODE_NAME")
 
 
 def deploy(*settings):
-    flags = [f"--set={setting}" for setting in ("mockGPUs=h100=8", *settings)]
+    flags = [f"--set={setting}" for setting in ("mockGPUs=nvswitch", *settings)]
     place = ("-n", "gpu-dra", "--create-namespace")
     helm("upgrade", "--install", "gpu-dra", cluster.CHART, *place, *flags)
     kubectl("rollout", "status", *PLUGIN, "--timeout=2m")
@@ -48,7 +49,9 @@ def sockets():
 def release():
     """Its end is a test too: uninstalling leaves no socket and no slice."""
     cluster.run("ctr", "-n", "k8s.io", "images", "import", "--local", "build/image.tar")
-    classes = kubectl("get", "deviceclasses", "gpu.nvidia.com", "mig.nvidia.com", "-ojson")
+    classes = kubectl(
+        "get", "deviceclasses", "gpu.nvidia.com", "mig.nvidia.com", "vfio.gpu.nvidia.com", "-ojson"
+    )
     kubectl("delete", "-f", "-", text=classes)
     deploy()
     yield
@@ -71,7 +74,7 @@ def plugin():
 
 @pytest.fixture
 def node():
-    return MockNode(FOLDER / "mock/h100-8")
+    return MockNode(FOLDER / "mock/nvswitch")
 
 
 @pytest.fixture
@@ -190,7 +193,7 @@ def test_a_running_pod_of_the_go_plugin_is_inherited_and_released(space, node, a
     cluster.run("mount", "-t", "tmpfs", "shm", folder / "shm")
     api.request("POST", path, dict, body=deployment(f"mps-control-daemon-{folder.name}", NODE, 1))
     with go_plugin.listening(FOLDER / "dra.sock"):
-        wait_for(lambda: "has stopped" in kubectl("logs", *PLUGIN), "it to step down", 90)
+        wait_for(lambda: "is removed" in kubectl("logs", *PLUGIN), "it to step down", 90)
         for file in cluster.claim_files():
             file.unlink()
         go.prepare("gpu-0", claim=claim, applied={"mpsControlDaemonID": folder.name})
@@ -218,6 +221,11 @@ def needs(file):
     return (ALL_FEATURES, *settings)
 
 
+PRINTS = {
+    "topology": (r"GPU \d: NVIDIA H100", 2),
+    "vfio": (r"(?m)^/dev/vfio/(\d+|vfio)$", 2),
+    "metadata": (r'"string": "NVIDIA H100', 1),
+}
 EXAMPLES = sorted(Path("deploy/examples").glob("*.yaml"), key=lambda file: (needs(file), file))
 
 
@@ -230,5 +238,6 @@ def test_an_example_runs(space, file, deploy_once):
         wait_for(lambda n=name: space.status(n)["phase"] == "Succeeded", name, 60)
         for container in pod["spec"]["containers"]:
             printed = kubectl("logs", "-n", space.name, name, "-c", container["name"])
-            assert printed.count("GPU 0: NVIDIA H100") == printed.count("(UUID: GPU-") == 1
+            pattern, count = PRINTS.get(file.stem, (r"GPU \d: NVIDIA H100", 1))
+            assert len(re.findall(pattern, printed)) == count, printed
     kubectl("delete", "-n", space.name, "-f", file)

@@ -11,6 +11,7 @@ import yaml
 from gpu_dra.cli import flags, gates
 from gpu_dra.cli.main import run
 from gpu_dra.cli.settings import Settings
+from gpu_dra.mock.boards import BOARDS
 from gpu_dra.mock.models import MODELS
 from tests.e2e import cluster
 
@@ -104,12 +105,27 @@ def test_a_wrong_value_is_named_before_anything_is_installed(setting, complaint)
     assert (outcome.returncode, complaint in outcome.stderr) == (1, True)
 
 
+def test_values_can_be_emptied_and_the_probes_turned_off():
+    emptied = dict.fromkeys(("podAnnotations", "updateStrategy", "affinity", "tolerations"))
+    spec = plugin({"kubeletPlugin": emptied | {"containers": {"gpus": {"healthcheckPort": -1}}}})
+    assert ("Probe" in str(spec), spec["minReadySeconds"] > 0) == (False, True)
+
+
+@pytest.mark.parametrize(("namespace", "has_role"), [("kube-system", True), ("deleted", False)])
+def test_the_go_plugins_namespace_may_be_gone(namespace, has_role):
+    settings = f"--set=takeover.namespace={namespace},deviceClasses.enabled=false"
+    text = cluster.helm("template", "gpu-dra", CHART, "--dry-run=server", settings)
+    assert ("gpu-dra-takeover" in text) == has_role
+
+
 def test_the_schema_knows_the_plugins_gates_and_models():
     assert set(SCHEMA["featureGates"]["propertyNames"]["enum"]) == gates.KNOWN
     assert all(re.fullmatch(SCHEMA["mockGPUs"]["pattern"], f"{model}=2") for model in MODELS)
+    assert all(re.fullmatch(SCHEMA["mockGPUs"]["pattern"], board) for board in BOARDS)
 
 
-def test_alerts_and_panels_parse_and_use_metrics_that_exist(tmp_path):
+def test_alerts_and_panels_parse_and_use_the_manuals_metrics(tmp_path):
+    """test_metrics.py holds the manual to what is served."""
     on = {"enabled": True}
     found = render({"monitoring": {"podMonitor": on, "alerts": on, "dashboard": on}})
     [group] = found["PrometheusRule", "gpu-dra"]["spec"]["groups"]

@@ -117,3 +117,15 @@ def test_the_manual_lists_exactly_the_metrics_that_are_served(kubelet, server, s
     pattern = r"\b(?:gpu|nvidia)_dra_\w+?(?=_bucket|_sum|_count|\b)"
     manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
     assert set(re.findall(pattern, str(scrape()))) == set(re.findall(pattern, manual))
+
+
+def test_a_plugin_that_waits_calls_no_held_device_unhealthy(plugin, kubelet, server, folder):
+    kubelet.prepare(server.allocate("claim", "gpu-0"))
+    plugin.stop()
+    with go_plugin.listening(plugin.sockets.dra):
+        plugin.start()
+        wait_for(server.events, "the event")
+        [port] = re.findall(r'scrapes" port=(\d+)', plugin.log())
+        found = observe.metrics(f"http://127.0.0.1:{port}/m")
+    assert found['gpu_dra_rival_plugin{kind="dra_plugin"}'] == 1
+    assert not [name for name in found if name.startswith("gpu_dra_device_healthy")]

@@ -1,5 +1,6 @@
 {{- $plugin := .Values.kubeletPlugin }}
 {{- $container := $plugin.containers.gpus }}
+{{- $hasProbes := gt (int $container.healthcheckPort) 0 }}
 {{- $gates := list }}
 {{- range $name, $isOn := .Values.featureGates }}
 {{- $gates = append $gates (printf "%s=%v" $name $isOn) }}
@@ -12,8 +13,8 @@
 {{- if not (or (has (toString .Values.consumableShares) (list "" "disabled")) (has "ConsumableShares=true" $gates)) }}
 {{- fail "consumableShares needs featureGates.ConsumableShares=true" }}
 {{- end }}
-{{- $strategy := deepCopy $plugin.updateStrategy }}
-{{- if eq $strategy.type "OnDelete" }}
+{{- $strategy := deepCopy ($plugin.updateStrategy | default dict) }}
+{{- if eq (toString $strategy.type) "OnDelete" }}
 {{- $_ := unset $strategy "rollingUpdate" }}
 {{- else if not (has (toString (dig "rollingUpdate" "maxUnavailable" 0 $strategy)) (list "0" "0%")) }}
 {{- /* Kubernetes allows only one of the two, and values for NVIDIA's chart set this one. */}}
@@ -31,12 +32,16 @@ spec:
       {{- include "gpu-dra.selector" . | nindent 6 }}
       app.kubernetes.io/component: kubelet-plugin
   updateStrategy: {{- toYaml $strategy | nindent 4 }}
+  {{- if not $hasProbes }}
+  # So that in an upgrade the new pod serves before the old one stops.
+  minReadySeconds: 15
+  {{- end }}
   template:
     metadata:
       labels:
         {{- include "gpu-dra.labels" . | nindent 8 }}
         app.kubernetes.io/component: kubelet-plugin
-      annotations: {{- merge (dict "kubectl.kubernetes.io/default-container" "gpus") $plugin.podAnnotations | toYaml | nindent 8 }}
+      annotations: {{- merge (dict "kubectl.kubernetes.io/default-container" "gpus") ($plugin.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       serviceAccountName: {{ include "gpu-dra.account" . | quote }}
       # Beside its successor, it finishes its calls, which take up to 45 s.
@@ -88,6 +93,7 @@ spec:
             - name: metrics
               containerPort: {{ splitList ":" $plugin.metrics.gpuHttpEndpoint | last }}
           {{- end }}
+          {{- if $hasProbes }}
           startupProbe:
             grpc: {port: {{ $container.healthcheckPort }}, service: liveness}
             periodSeconds: 1
@@ -101,6 +107,7 @@ spec:
             grpc: {port: {{ $container.healthcheckPort }}, service: readiness}
             periodSeconds: 5
             timeoutSeconds: 10
+          {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext: {{ toJson $container.securityContext }}
           resources: {{ toJson $container.resources }}

@@ -2,7 +2,7 @@
 {{- define "gpu-dra.monitoringMetadata" -}}
 name: {{ include "gpu-dra.fullname" .chart | quote }}
 namespace: {{ include "gpu-dra.namespace" .chart | quote }}
-labels: {{- merge (dict) .section.labels (include "gpu-dra.labels" .chart | fromYaml) | toYaml | nindent 2 }}
+labels: {{- merge (dict) (.section.labels | default dict) (include "gpu-dra.labels" .chart | fromYaml) | toYaml | nindent 2 }}
 {{- end }}
 
 {{- if .Values.monitoring.podMonitor.enabled }}

@@ -17,7 +17,7 @@ spec:
       labels:
         {{- include "gpu-dra.selector" . | nindent 8 }}
         app.kubernetes.io/component: mps
-      annotations: {{- merge (dict "kubectl.kubernetes.io/default-container" "mps") .Values.mps.podAnnotations | toYaml | nindent 8 }}
+      annotations: {{- merge (dict "kubectl.kubernetes.io/default-container" "mps") (.Values.mps.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       {{- include "gpu-dra.podSpec" . | nindent 6 }}

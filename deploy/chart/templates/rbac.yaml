@@ -33,13 +33,19 @@ metadata:
 {{- include "gpu-dra.grant" (dict "chart" . "suffix" "" "namespace" "" "rules" `
 - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, update, delete]}
+- {apiGroups: [resource.k8s.io], resources: [deviceclasses], verbs: [get]}
 - {apiGroups: [""], resources: [nodes], verbs: [get]}`) }}
 
 {{- /* Kubernetes keeps the events of nodes in this namespace. */}}
 {{- include "gpu-dra.grant" (dict "chart" . "suffix" "-events" "namespace" "default" "rules" `
 - {apiGroups: [""], resources: [events], verbs: [create]}`) }}
 
-{{- if .Values.takeover.deleteMpsDeployments }}
+{{- /* That namespace is deleted one day. Without a cluster to ask, no namespace is found. */}}
+{{- $isGone := and .Values.takeover.namespace
+  (ne .Values.takeover.namespace (include "gpu-dra.namespace" .))
+  (lookup "v1" "Namespace" "" "default")
+  (not (lookup "v1" "Namespace" "" .Values.takeover.namespace)) }}
+{{- if and .Values.takeover.deleteMpsDeployments (not $isGone) }}
 {{- include "gpu-dra.grant" (dict "chart" . "suffix" "-takeover" "namespace" (include "gpu-dra.takeoverNamespace" .) "rules" `
 - {apiGroups: [apps], resources: [deployments], verbs: [delete]}`) }}
 {{- end }}

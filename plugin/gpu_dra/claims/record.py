@@ -93,6 +93,10 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True):
     """Names by UID, as of the last prepare."""
 
     @property
+    def devices(self) -> set[str]:
+        return {grant.device for grant in self.grants}
+
+    @property
     def is_inherited(self) -> bool:
         return any(isinstance(step, InCheckpoint) for step in self.steps)
 

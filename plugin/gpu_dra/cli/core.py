@@ -29,6 +29,7 @@ from gpu_dra.devices.journal import Journal
 from gpu_dra.devices.monitor import Monitor, Policy
 from gpu_dra.devices.reading import Reading, Scope
 from gpu_dra.devices.session import Session
+from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.devices.step import Node, Site
 from gpu_dra.devices.survey import Surveyor
 from gpu_dra.events import Events
@@ -110,12 +111,11 @@ class Core:
         self._announced: dict[str, str] = {}
 
     def offer(self, kept: offer.Kept) -> offer.Offer | None:
-        snapshot = self.inventory.snapshot
-        taken = self._device_plugin.taken(snapshot.gpus.values())
-        return offer.offer(snapshot, self._terms, kept, self.lifecycle.holders, taken)
+        snapshot, holders = self.inventory.snapshot, self.lifecycle.holders
+        return offer.offer(snapshot, self._terms, kept, holders, self.taken(snapshot))
 
-    def taken(self) -> dict[str, str]:
-        return self._device_plugin.taken(self.inventory.snapshot.gpus.values())
+    def taken(self, snapshot: Snapshot | None = None) -> dict[str, str]:
+        return self._device_plugin.taken((snapshot or self.inventory.snapshot).gpus.values())
 
     def recover(self) -> None:
         settings = self._settings

@@ -7,6 +7,7 @@ from functools import partial
 
 from gpu_dra import log
 from gpu_dra.background import Background
+from gpu_dra.claims.kubelet_state import KubeletState
 from gpu_dra.claims.sweep import SWEEP_SECONDS
 from gpu_dra.cli import examine
 from gpu_dra.cli.core import Core
@@ -37,7 +38,8 @@ def serve(settings: Settings, background: Background) -> int:
         partial(deployments.delete, api, settings.namespace),
     )
     sockets.reserve(core.locks)
-    registered, standby = Registered(sockets, core.locks), Standby(sockets, core.events, background)
+    registered = Registered(sockets, core.locks)
+    standby = Standby(sockets, KubeletState(settings.kubelet_roots), core.events, background)
 
     def take_lead() -> bool:
         return not sockets.rival() and core.locks.seize("the slices")

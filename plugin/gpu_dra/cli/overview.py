@@ -68,12 +68,19 @@ def read(settings: Settings, boot: Boot) -> Overview:
         devices.setdefault(one.device, unscanned).claims.append(claim)
     for device in devices.values():
         device.claims.sort(key=lambda claim: (claim.admin_access, claim.namespace, claim.name))
-    rival = presence.rival and f"NVIDIA's Go plugin is live at {presence.rival}"
+    rival = go_plugin(settings, presence)
     return Overview(
-        "running" if presence.is_serving else "not running",
+        "running" if presence.is_serving else "waiting" if presence.is_running else "not running",
         [problem for problem in (roster.problem, rival) if problem],
         sorted(devices.values(), key=_by_numbers),
     )
+
+
+def go_plugin(settings: Settings, presence: Presence) -> str | None:
+    if presence.rival:
+        return f"NVIDIA's Go plugin is live at {presence.rival}"
+    uid = KubeletState(settings.kubelet_roots).go_plugin_pod()
+    return uid and f"NVIDIA's Go plugin still has the pod with UID {uid} on this node"
 
 
 def _devices(

@@ -8,31 +8,39 @@ import time
 
 from gpu_dra import log
 from gpu_dra.background import Background
+from gpu_dra.claims.kubelet_state import KubeletState
 from gpu_dra.events import Events
 from gpu_dra.kubelet.sockets import Sockets
 
+# The Go plugin may only be restarting, or its pod being replaced.
+_LINGER_SECONDS = 5.0
 _POLL_SECONDS = 0.2
 
 
 class Standby:
-    def __init__(self, sockets: Sockets, events: Events, background: Background) -> None:
+    def __init__(
+        self, sockets: Sockets, kubelet: KubeletState, events: Events, background: Background
+    ) -> None:
         self._sockets = sockets
+        self._kubelet = kubelet
         self._events = events
         self._background = background
         self.is_waiting = False
 
     def wait_for_turn(self) -> bool:
         """False if the plugin is stopped first."""
-        if rival := self._sockets.rival():
+        if rival := self._rival():
             self.is_waiting = True
-            news = "NVIDIA's Go plugin is live on this node, so gpu-dra waits until it has stopped"
-            log.error(news, socket=rival)
+            news = "NVIDIA's Go plugin is live on this node, so gpu-dra waits until it is removed"
+            log.error(news, seen_by=rival)
             self._events.warning("RivalPlugin", news)
-        while rival:
+        seen_at = time.monotonic()
+        while self.is_waiting:
             if self._background.is_stopped_within(_POLL_SECONDS):
                 return False
-            rival = self._sockets.rival()
-        self.is_waiting = False
+            if self._rival():
+                seen_at = time.monotonic()
+            self.is_waiting = time.monotonic() - seen_at < _LINGER_SECONDS
         return True
 
     def step_down_for_rival(self) -> None:
@@ -45,3 +53,6 @@ class Standby:
             if rival == self._sockets.dra:
                 os._exit(1)  # In an orderly stop, gRPC would remove what is now its socket.
             self._background.stop(1)
+
+    def _rival(self) -> object:
+        return self._sockets.rival() or ((uid := self._kubelet.go_plugin_pod()) and f"pod {uid}")

@@ -21,7 +21,7 @@ def run(settings: Settings, *, as_json: bool) -> None:
     _print_table(found)
     notes = [f"{device.name}: {device.reason}" for device in found.devices if device.reason]
     if found.plugin != "running":
-        notes.append("The plugin is not running, so this is what it last saw.")
+        notes.append(f"The plugin is {found.plugin}, so this is what it last saw.")
     for line in (*notes, *found.problems):
         click.echo(terminal.printable(line))
 

@@ -43,6 +43,8 @@ class EnableMig(GpuStep, frozen=True, tag="mig-mode"):
             mig = handle.mig
             if not mig.is_on():
                 return any(mig.modes() or ())
+            if not layout.can_switch_mode(handle.architecture()):
+                return False  # It was inherited before NVML had told what GPU this is.
             # With an administrator's instance in it, the mode has become theirs.
             return not mig.instances(profile.id for profile in mig.profiles())
 

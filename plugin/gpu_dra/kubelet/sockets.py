@@ -16,6 +16,7 @@ from gpu_dra.errors import PluginError
 from gpu_dra.locks import Locks
 
 _MAX_PATH_BYTES = 107
+_RUNNING = "running"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Sockets:
 
     def reserve(self, held: Locks) -> None:
         """The lock also tells other instances that the socket is not a rival's."""
+        held.share(_RUNNING)
         if not held.seize(_serving(self.dra)):
             raise PluginError(
                 f"another plugin is serving {self.dra}; stop it, or give each its own POD_UID"
@@ -108,6 +110,7 @@ class Registered(threading.Event):
 class Presence(NamedTuple):
     """The plugins on a node, as another process sees them."""
 
+    is_running: bool
     is_serving: bool
     is_registered: bool
     rival: Path | None
@@ -118,7 +121,8 @@ class Presence(NamedTuple):
         rivals = [path for path in paths if _is_foreign(path)]
         ours = [path for path in paths if path not in rivals and listeners.is_live(path)]
         is_registered = any(locks.is_held(plugin_folder, _registered(path)) for path in ours)
-        return cls(bool(ours), is_registered, next(iter(rivals), None))
+        is_running = locks.is_held(plugin_folder, _RUNNING)
+        return cls(is_running, bool(ours), is_registered, next(iter(rivals), None))
 
 
 def _dra_sockets(plugin_folder: Path) -> list[Path]:

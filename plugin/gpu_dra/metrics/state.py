@@ -14,7 +14,7 @@ from gpu_dra.claims.holdings import Holding
 from gpu_dra.claims.lifecycle import Lifecycle
 from gpu_dra.cluster.publisher import Publisher
 from gpu_dra.devices.allocatable import gpu_name
-from gpu_dra.devices.snapshot import Snapshot
+from gpu_dra.devices.snapshot import UNSCANNED, Snapshot
 
 _Series = Mapping[tuple[str, ...], float]
 
@@ -50,7 +50,8 @@ def _devices(snapshot: Snapshot, held: list[Holding]) -> Iterator[Metric]:
     """A partition that could be made has no series until a claim holds it."""
     existing = {name for name, device in snapshot.devices.items() if not device.is_on_demand}
     names = existing | {*snapshot.gpus, *snapshot.vanished, *(one.device for one in held)}
-    uuids = {**snapshot.uuids, **{found.name: found.uuid for found in snapshot.functions}}
+    uuids = {gpu_name(one.device): one.gpu_uuid for one in held} | dict(snapshot.uuids)
+    uuids |= {found.name: found.uuid for found in snapshot.functions}
     there = {*snapshot.gpus, *(found.name for found in snapshot.functions)}
     # One that is passed through is not lost, though a claim with admin access may name it.
     away = {gpu.name for gpu in snapshot.away} - there
@@ -59,7 +60,8 @@ def _devices(snapshot: Snapshot, held: list[Holding]) -> Iterator[Metric]:
         and name not in snapshot.faults
         for name in (names | there) - away
     }
-    yield _gauge("gpu_dra_device_healthy", "1 if well, 0 if not.", "device gpu_uuid", health)
+    known = {} if snapshot is UNSCANNED else health
+    yield _gauge("gpu_dra_device_healthy", "1 if well, 0 if not.", "device gpu_uuid", known)
 
 
 def _claims(node_name: str, held: list[Holding]) -> Iterator[Metric]:

@@ -1,5 +1,6 @@
 """The files of a mock node: its driver root, and its `proc`, `sys` and `dev`."""
 
+import contextlib
 import itertools
 import shlex
 import shutil
@@ -83,7 +84,8 @@ def write_driver(node_folder: Path, hardware: Hardware) -> None:
         for suffix in suffixes:
             link(folder / f"{stem}{suffix}", target)
             target = f"{stem}{suffix}"
-    put(root / f"lib/firmware/nvidia/{version}/gsp_ga10x.bin", "mock firmware\n")
+    put(root / _firmware(version), "")
+    put(root / "usr/bin/nvidia-smi", _nvidia_smi(node_folder, version), 0o755)
     put(root / "usr/share/glvnd/egl_vendor.d/10_nvidia.json", "{}\n")
     put(root / "usr/share/vulkan/icd.d/nvidia_icd.json", "{}\n")
     write_nvidia_smi(node_folder, hardware)
@@ -102,24 +104,26 @@ def _in_python(folder: Path, program: str) -> str:
 
 
 def write_nvidia_smi(folder: Path, hardware: Hardware) -> None:
-    """In place, as a container may be running it, and a new file would look like a new driver."""
-    script = folder / DRIVER_ROOT / "usr/bin/nvidia-smi"
-    if not script.exists():
-        put(script, "", 0o755)
-    with script.open("r+") as file:
-        file.write(_nvidia_smi(folder, hardware).ljust(script.stat().st_size))
-
-
-def _nvidia_smi(folder: Path, hardware: Hardware) -> str:
-    """Lists the devices whose nodes it can see, as `nvidia-smi -L` does in a container."""
+    """Its list is in the firmware's file, which containers get and which nothing executes."""
     lines = []
     for gpu in hardware.on_nvidia:
         lines.append(f"gpu {gpu.minor} {shlex.quote(f'{gpu.specs.name} (UUID: {gpu.uuid})')}\n")
         for gi, ci in gpu.mig_devices:
             lines.append(f"mig {_capability(gpu.minor, gi.id, ci.id)} {gi.profile} {ci.uuid}\n")
+    # In place, as containers have it mounted, and a new file would look like a new driver.
+    path = folder / DRIVER_ROOT / _firmware(hardware.driver_version)
+    with contextlib.suppress(FileNotFoundError), path.open("r+") as file:
+        file.write("".join(lines).ljust(path.stat().st_size))
+
+
+def _firmware(version: str) -> str:
+    return f"lib/firmware/nvidia/{version}/gsp_ga10x.bin"
+
+
+def _nvidia_smi(folder: Path, version: str) -> str:
+    """Lists the devices whose nodes it can see, as `nvidia-smi -L` does in a container."""
     return f"""\
 #!/bin/sh
-{{
 case "$*" in "" | -L) ;; *) {_in_python(folder, "nvidia_smi")} ;; esac
 n=0
 gpu() {{ m=0; if [ -c "/dev/nvidia$1" ]; then echo "GPU $n: $2"; n=$((n + 1)); fi; }}
@@ -127,9 +131,8 @@ mig() {{
     [ -c "/dev/nvidia-caps/nvidia-cap$1" ] || return
     printf '  MIG %-11s Device %2d: (UUID: %s)\\n' "$2" "$m" "$3"; m=$((m + 1))
 }}
-{"".join(lines)}[ "$n" -gt 0 ] || {{ echo "No devices were found"; exit 6; }}
-exit 0
-}}
+. "${{0%/usr/bin/*}}/{_firmware(version)}"
+[ "$n" -gt 0 ] || {{ echo "No devices were found"; exit 6; }}
 """
 
 

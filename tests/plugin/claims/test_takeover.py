@@ -119,7 +119,8 @@ def test_a_missing_spec_is_written_at_the_start(go, new_rig):
     assert device["containerEdits"]["deviceNodes"][0]["path"] == "/dev/nvidia1"
 
 
-def test_after_a_reboot_a_share_still_has_the_id_that_the_kubelet_keeps(new_rig):
+def test_a_share_has_the_go_plugins_id(new_rig):
+    """After a reboot the kubelet prepares it afresh, and still passes that ID on."""
     rig = new_rig(consumable_shares=Shares(by_memory=True))
     claim = rig.claim("gpu-0", **sharing.share(memory="1Gi"))
     assert rig.prepare(claim)[0].cdi_ids[0] == f"{KIND}={claim.uid}-gpu-0"
@@ -272,11 +273,24 @@ class TestMig:
         new_rig(inherit_dynamic_mig=True).sweep()
         assert (mig.layout(node), go.listed()) == (("disabled",), set())
 
-    def test_an_a100_stays_in_mig_mode(self, folder, new_rig):
+    def test_the_mode_goes_off_also_if_nvml_was_down_at_the_takeover(self, go, new_rig, node):
+        claim = go.prepare(PARTITION, by_parent=True)
+        node.fault("nvmlInit", error="DRIVER_NOT_LOADED")
+        rig = new_rig()
+        node.clear_faults()
+        rig.unprepare(claim)
+        assert mig.layout(node) == ("disabled",)
+
+    @pytest.mark.parametrize("is_nvml_down", [False, True])
+    def test_an_a100_stays_in_mig_mode(self, folder, new_rig, is_nvml_down):
         node = MockNode.create(folder / "ampere", {"a100-80gb": 1})
         node.mig(mig.gpu(node)["uuid"], "3g.40gb:4")
         claim = on(node, folder).prepare(PARTITION, by_parent=True)
-        new_rig(node).unprepare(claim)
+        if is_nvml_down:
+            node.fault("nvmlInit", error="DRIVER_NOT_LOADED")
+        rig = new_rig(node)
+        node.clear_faults()
+        rig.unprepare(claim)
         assert mig.layout(node) == ("enabled",)
 
 
@@ -321,6 +335,9 @@ def test_with_a_damaged_checkpoint_the_specs_tell_what_is_held(go, new_rig, cont
     go.file.write_bytes(content)
     rig = new_rig()
     require_held(rig, "gpu-0", claim)
+    rig.allocate(claim, "gpu-0")
+    [grant] = rig.prepare(claim)
+    assert (len(grant.cdi_ids), bool(rig.container(grant)[1])) == (1, True)
     rig.unprepare(claim)
     assert (traces(rig, claim), go.file.read_bytes()) == ([], content)
 
@@ -333,3 +350,40 @@ def test_names_in_the_checkpoint_never_become_paths(go, folder, new_rig):
     rig = new_rig()
     rig.unprepare(claim)
     assert (victim.exists(), rig.ledger.uids()) == (True, set())
+
+
+class TestAfterTheGoPluginWasBack:
+    LONG, SHORT = [sharing.time_slice("Long")], [sharing.time_slice("Short")]
+
+    def slices(self, node):
+        return [mig.gpu(node, name)["timeSlice"] for name in ("gpu-0", "gpu-1")]
+
+    @pytest.mark.parametrize("was_inherited", [False, True])
+    def test_a_claim_that_it_gave_another_gpu_holds_that_one(
+        self, go, new_rig, node, was_inherited
+    ):
+        claim = go.prepare("gpu-0", config=self.LONG) if was_inherited else None
+        rig = new_rig()
+        claim = claim or rig.prepared("gpu-0", config=self.LONG)
+        rig.stop()
+        go.prepare("gpu-1", claim=claim, config=self.LONG)
+        successor = go.prepare("gpu-0", config=self.SHORT)
+        go.set_gpu("gpu-0", timeSlice="short")
+        go.set_gpu("gpu-1", timeSlice="long")
+        spec = go.spec_file(claim).read_bytes()
+        rig.restart()
+        assert (self.slices(node), go.spec_file(claim).read_bytes()) == (["short", "long"], spec)
+        require_held(rig, "gpu-1", claim)
+        rig.unprepare(successor)
+        rig.unprepare(rig.prepared("gpu-0"))
+        rig.unprepare(claim)
+        assert (self.slices(node), go.listed(), traces(rig, claim)) == (["default"] * 2, set(), [])
+
+    def test_what_both_made_for_one_claim_goes_with_it(self, go, rig, node):
+        go.set_gpu("gpu-0", timeSlice="medium")
+        claim = rig.prepared("gpu-0", config=self.LONG)
+        go.prepare("gpu-0", claim=claim, config=self.LONG)
+        rig.restart()
+        assert self.slices(node)[0] == "long"
+        rig.unprepare(claim)
+        assert (self.slices(node)[0], go.listed(), traces(rig, claim)) == ("medium", set(), [])

@@ -15,6 +15,7 @@ from tests import go_plugin
 from tests.rig import NODE_NAME
 
 CRI = 'plugins."io.containerd.grpc.v1.cri"'
+CLASSES = "/apis/resource.k8s.io/v1/deviceclasses"
 CONFIG = "etc/containerd/config.toml"
 
 
@@ -26,6 +27,8 @@ class Machine:
         (folder / "pods").mkdir()
         self.write(CONFIG, f"version = 2\n[{CRI}]\n{self.cdi}\n")
         self.report()
+        self.supervisor = self.listen("plugins/gpu.nvidia.com/mps/supervisor.sock")
+        server.store.create(CLASSES, {"metadata": {"name": "gpu.nvidia.com"}})
 
     def write(self, path, text):
         (self.host / path).parent.mkdir(parents=True, exist_ok=True)
@@ -37,9 +40,9 @@ class Machine:
     def run_process(self, *words):
         self.write("proc/7/cmdline", "\0".join(words))
 
-    def report(self, runtime="containerd://2.1.4", kubelet="v1.34.3"):
+    def report(self, runtime="containerd://2.1.4", kubelet="v1.34.3", **status):
         info = {"containerRuntimeVersion": runtime, "kubeletVersion": kubelet}
-        self.server.store.get(f"/api/v1/nodes/{NODE_NAME}")["status"] = {"nodeInfo": info}
+        self.server.store.get(f"/api/v1/nodes/{NODE_NAME}")["status"] = {"nodeInfo": info, **status}
 
     def remove(self, pattern):
         for path in list(self.node.folder.glob(pattern)):
@@ -51,7 +54,7 @@ class Machine:
         )
 
     def listen(self, path):
-        self.stack.enter_context(go_plugin.listening(self.folder / path))
+        return self.stack.enter_context(go_plugin.listening(self.folder / path))
 
     def refuse(self, code, ending):
         def before_request(method, path):
@@ -103,6 +106,7 @@ def lose_the_slice(m):
 
 
 SYSTEMD = f"[{CRI}.containerd.runtimes.runc.options]\nSystemdCgroup = true\n"
+PASSTHROUGH = "--feature-gates=PassthroughSupport=true"
 HOOK = ["--nvidia-cdi-hook-path", "/usr/bin/nvidia-cdi-hook"]
 BROKEN = {
     "FAIL  driver: libnvidia-ml.so.1 is not under": lambda m: m.remove("driver/usr/lib"),
@@ -161,6 +165,31 @@ BROKEN = {
     ),
     "FAIL  rivals: NVIDIA's device plugin is": lambda m: m.listen("device-plugins/nvidia-gpu.sock"),
     "warn  rivals: gpu-1 is not offered": leave_a_device_plugins_pod,
+    "FAIL  rivals: .* still has the pod with UID go": lambda m: [
+        (m.folder / "pods/go/containers" / name).mkdir(parents=True)
+        for name in ("init-container", "gpus")
+    ],
+    "warn  registration: no MPS supervisor": lambda m: m.supervisor.close(),
+    "FAIL  API: there is no DeviceClass": lambda m: m.server.store.delete(
+        f"{CLASSES}/gpu.nvidia.com"
+    ),
+    "warn  API: a device plugin has left": lambda m: m.report(allocatable={"nvidia.com/gpu": "0"}),
+    "FAIL  API: .* may not delete deployments$": lambda m: (
+        (m.plugin.state_folder / "mps/uid-0a1b2/pipe").mkdir(parents=True),
+        m.server.denied.add("delete deployments"),
+    ),
+    "FAIL  passthrough: .* no IOMMU group": lambda m: (
+        m.remove("sys/kernel/iommu_groups"),
+        m.flags.append(PASSTHROUGH),
+    ),
+    "warn  passthrough: 0000:18:00.0 is not offered, as its IOMMU group also has": lambda m: (
+        m.node.add_to_group(m.node.show()["gpus"][0]["uuid"], "nic"),
+        m.flags.append(PASSTHROUGH),
+    ),
+    "warn  API: the gate DRAPartitionableDevices is off, so two claims": lambda m: (
+        m.server.store.dropped.update({"sharedCounters", "consumesCounters"}),
+        m.flags.append(PASSTHROUGH),
+    ),
     "FAIL  health: NVML does not work": restart_without_nvml,
     "warn  health: gpu-1: it is lost": break_a_gpu,
     "FAIL  API: cannot use the kubeconfig": lambda m: m.flags.append("--kubeconfig=/absent"),

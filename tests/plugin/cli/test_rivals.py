@@ -1,7 +1,12 @@
 """NVIDIA's two plugins on the same node."""
 
-import pytest
+import json
+import shutil
 
+import pytest
+from click.testing import CliRunner
+
+from gpu_dra.cli.main import main
 from gpu_dra.devices import device_plugin
 from gpu_dra.errors import PluginError
 from gpu_dra.mock.plugin import wait_for
@@ -36,6 +41,19 @@ def test_it_waits_for_the_go_plugin_and_then_inherits_its_last_claims(
             [result] = kubelet.prepare(server.allocate("new", "gpu-0")).values()
         assert "is held by" in result.error
         wait_for(lambda: probe(plugin, "readiness"), "readiness")
+
+
+def test_it_waits_while_the_go_plugin_is_down_but_still_has_its_pod(new_plugin, server, folder):
+    for container in ("init-container", "gpus"):
+        (folder / "pods/go/containers" / container).mkdir(parents=True)
+    (folder / "pods/compute-domains/containers/init-container").mkdir(parents=True)
+    with new_plugin() as plugin:
+        wait_for(server.events, "the event")
+        place = f"--kubelet-plugins-directory-path={folder}/plugins"
+        shown = json.loads(CliRunner().invoke(main, ["status", "--json", place]).output)
+        assert (shown["plugin"], "pod with UID go" in shown["problems"][0]) == ("waiting", True)
+        shutil.rmtree(folder / "pods/go")
+        plugin.wait_serving()
 
 
 def test_a_plugin_that_waits_stops_cleanly(new_plugin, server, go_socket):

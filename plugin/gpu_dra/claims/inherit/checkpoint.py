@@ -12,10 +12,13 @@ import time
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from gpu_cdi import atomic
-from gpu_dra.claims.claim import ClaimStatus
+from gpu_dra import DRIVER_NAME
+from gpu_dra.claims.claim import Allocation, ClaimStatus
 from gpu_dra.deadline import Deadline
+from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.errors import PluginError
 
 NAME = "checkpoint.json"
@@ -81,6 +84,17 @@ class Entry(msgspec.Struct, rename="camel"):
     """Version 1 lists no others."""
     namespace: str = ""
     name: str = ""
+    is_guess: bool = False
+    """It is made from the claim's spec, which tells neither its requests nor its configs."""
+
+    @property
+    def allocation(self) -> Allocation:
+        whole = self.status.allocated or Allocation()
+        return replace(whole, results=tuple(r for r in whole.results if r.driver == DRIVER_NAME))
+
+    @property
+    def devices(self) -> set[str]:
+        return {result.device for result in self.allocation.results}
 
     @property
     def is_complete(self) -> bool:
@@ -138,6 +152,17 @@ def read(file: Path, host_root: Path, boot_id: str) -> Checkpoint:
     return Checkpoint(newest.claims or {}, is_current)
 
 
+def guess(spec: WriteSpec) -> Entry | None:
+    """For when the checkpoint is damaged. None if the spec is not the Go plugin's."""
+    text = (
+        atomic.read(spec.file).decode(errors="replace") if spec.stored_annotations() == {} else ""
+    )
+    names = dict.fromkeys(re.findall(rf"(?m)name: {spec.claim_uid}-(gpu-[a-z0-9-]+)$", text))
+    results = [{"request": "", "driver": DRIVER_NAME, "pool": "", "device": name} for name in names]
+    status = msgspec.convert({"allocation": {"devices": {"results": results}}}, ClaimStatus)
+    return Entry(status, is_guess=True) if names else None
+
+
 def strike(file: Path, uid: str, deadline: Deadline) -> None:
     """The other claims keep their bytes: the Go plugin checks a sum over its own spelling."""
 
@@ -151,7 +176,8 @@ def strike(file: Path, uid: str, deadline: Deadline) -> None:
     with file.with_name("cp.lock").open("a") as lock:
         deadline.wait(is_locked, f"other work on {file}")
         with contextlib.suppress(FileNotFoundError, *_DAMAGE):
-            atomic.write(file, _without(file.read_bytes(), uid))
+            if uid.encode() in (content := file.read_bytes()):
+                atomic.write(file, _without(content, uid))
 
 
 def _without(content: bytes, uid: str) -> bytes:

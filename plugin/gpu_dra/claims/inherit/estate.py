@@ -5,9 +5,8 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 
-from gpu_dra import DRIVER_NAME
 from gpu_dra.claims import config, precedence, sharing, use
-from gpu_dra.claims.claim import Allocation, ClaimRef, Result
+from gpu_dra.claims.claim import ClaimRef, Result
 from gpu_dra.claims.inherit import plan
 from gpu_dra.claims.inherit.checkpoint import Entry
 from gpu_dra.claims.inherit.steps import MpsDeployment
@@ -37,10 +36,12 @@ class Estate:
     """The addresses of the GPUs on the bus, in the order in which VFIO devices are numbered."""
 
     def record(self, *other_steps: RecordedStep) -> Record:
-        results = [result for result in self.allocation.results if self._gpu_uuid(result.device)]
+        results = [
+            result for result in self.entry.allocation.results if self._gpu_uuid(result.device)
+        ]
         uuids = {result.device: self._gpu_uuid(result.device) for result in results}
         owned = [result for result in results if not result.admin_access]
-        parts = [part(r.device, uuids[r.device], self.snapshot, self._share(r)) for r in owned]
+        parts = [_part(r.device, uuids[r.device], self.snapshot, self._share(r)) for r in owned]
         steps = [step for result in owned for step in self._arrangement(result).steps]
         steps += (step for one in parts for step in self._partitioning(one))
         steps += (
@@ -53,10 +54,10 @@ class Estate:
             FORMAT_VERSION,
             self.claim,
             tuple(dict.fromkeys(one.gpu_uuid for one in parts)),
-            plan.grants(self.claim.uid, results, uuids),
+            () if self.entry.is_guess else plan.grants(self.claim.uid, results, uuids),
             in_order([*steps, *self.daemons, *other_steps]),
-            tuple(one for one in parts if one.size or one.share),
-            self.allocation.pods,
+            tuple(one for one in parts if one.size or one.share or self.entry.is_guess),
+            self.entry.allocation.pods,
         )
 
     def memo(self, step: MakeInstance) -> str:
@@ -68,12 +69,6 @@ class Estate:
             if (instance.profile_id, instance.start) == (step.profile_id, step.start):
                 return layout.identity(instance)
         return layout.NOT_MADE
-
-    @property
-    def allocation(self) -> Allocation:
-        whole = self.entry.status.allocated or Allocation()
-        ours = tuple(result for result in whole.results if result.driver == DRIVER_NAME)
-        return Allocation(ours, whole.config, whole.pods)
 
     def _gpu_uuid(self, device: str) -> str:
         """Only a finished prepare has stored it."""
@@ -90,7 +85,9 @@ class Estate:
         if type_of(result.device) != "gpu":
             return Arrangement()
         in_group = any(result.device in daemon.devices for daemon in self.daemons)
-        if in_group or (self.daemons and wish and wish.strategy == "MPS"):
+        if in_group or (
+            self.daemons and (self.entry.is_guess or (wish and wish.strategy == "MPS"))
+        ):
             return Arrangement((SetComputeMode(uid, uuid, compute_mode.EXCLUSIVE),), terms="MPS")
         # A prepare that did not finish may have failed because the GPU has no time slice.
         if self.entry.is_complete and isinstance(wish, config.GpuSharing) and wish.interval:
@@ -102,7 +99,7 @@ class Estate:
 
     def _sharing(self, result: Result) -> config.MigSharing | None:
         with contextlib.suppress(PluginError):
-            if entry := precedence.winner(precedence.decode_all(self.allocation), result):
+            if entry := precedence.winner(precedence.decode_all(self.entry.allocation), result):
                 return config.sharing_of(entry.config)
         return None
 
@@ -112,12 +109,12 @@ class Estate:
         is_dynamic = self.had_dynamic_mig or (known and known.uuid == known.gpu_uuid)
         if is_dynamic and (place := _PLACE.search(one.device)):
             uid, gpu = self.claim.uid, self.snapshot.gpus.get(gpu_name(one.device))
-            if gpu and layout.can_switch_mode(gpu.architecture):
+            if gpu is None or layout.can_switch_mode(gpu.architecture):
                 yield EnableMig(uid, one.gpu_uuid)
             yield MakeInstance(uid, one.gpu_uuid, one.device, int(place[1]), one.start, one.size)
 
 
-def part(device: str, gpu_uuid: str, snapshot: Snapshot, share: Share | None = None) -> Part:
+def _part(device: str, gpu_uuid: str, snapshot: Snapshot, share: Share | None) -> Part:
     if (place := _PLACE.search(device)) is None:
         return Part(gpu_uuid, device, share=share)
     # If its size is unknown, its first slice will do: the GPU itself refuses any overlap.

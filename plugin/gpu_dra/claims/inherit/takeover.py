@@ -2,25 +2,27 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from gpu_cdi import atomic
 from gpu_dra import errors, log
 from gpu_dra.claims.claim import UID, Allocation, ClaimRef
-from gpu_dra.claims.inherit import checkpoint, estate, plan
+from gpu_dra.claims.inherit import checkpoint, plan
 from gpu_dra.claims.inherit.checkpoint import Checkpoint, Entry
 from gpu_dra.claims.inherit.estate import Estate
 from gpu_dra.claims.inherit.steps import InCheckpoint, MpsDeployment
 from gpu_dra.claims.kubelet_state import KubeletState
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.claims.plan import check_unchanged
-from gpu_dra.claims.record import FORMAT_VERSION, Record, in_order
+from gpu_dra.claims.record import FORMAT_VERSION, Record, RecordedStep, in_order
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import claim_spec
-from gpu_dra.devices.allocatable import gpu_name
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.devices.mig import MakeInstance
 from gpu_dra.devices.step import GpuStep, Node
@@ -43,70 +45,90 @@ class Takeover:
 
     def run(self, scan: Callable[[], object]) -> None:
         """Before the first call is served. It scans only if there is something to take over."""
-        adopt: Callable[[str], object]
-        try:
-            found = self._read()
-            uids = set(found.claims)
-            adopt = self.adopt if found.is_of_this_boot else self._adopt_daemons
-            if not found.is_of_this_boot:
-                uids = {uid for uid in uids if self._daemons(uid, Entry())}
-        except checkpoint.DamagedError as error:
-            uids, adopt = claim_spec.claims_with_specs(self.node.site.cdi_root), self._adopt_spec
-            log.error("the Go plugin's claims are known only from their specs", error=error)
-        if new := sorted(uid for uid in uids if UID.fullmatch(uid) and not self._is_known(uid)):
+        if uids := [uid for uid, entry in self._entries().items() if self._is_due(uid, entry)]:
             scan()
-            for uid in new:
+            # Those with an outdated record last: its undo must spare what the others need.
+            for uid in sorted(sorted(uids), key=self._is_known):
                 with self.locks.hold([f"claim {uid}"], Deadline.after(_SECONDS)):
-                    if not self._is_known(uid):
-                        adopt(uid)
+                    # Read anew, as another instance may have just released the claim.
+                    if (entry := self._entries().get(uid)) and self._is_due(uid, entry):
+                        self._adopt(uid, entry)
             scan()
+        self._adopt_earlier_daemons()
 
     def adopt(self, uid: str) -> Record | None:
         """None if the claim is not the Go plugin's. The caller holds its lock."""
+        return self._adopt(uid, entry) if (entry := self._entries().get(uid)) else None
+
+    def _entries(self) -> dict[str, Entry]:
         try:
-            found = self._read()  # Anew, as another instance may have just released the claim.
-        except checkpoint.DamagedError:
-            return None
-        if not found.is_of_this_boot or (entry := found.claims.get(uid)) is None:
-            return None
+            found = self._read()
+            entries = found.claims if found.is_of_this_boot else {}
+        except checkpoint.DamagedError as error:
+            _complain(str(error))
+            cdi_root = self.node.site.cdi_root
+            uids = filter(UID.fullmatch, claim_spec.claims_with_specs(cdi_root))
+            guesses = ((uid, checkpoint.guess(WriteSpec(uid, cdi_root))) for uid in uids)
+            entries = {uid: entry for uid, entry in guesses if entry}
+        return {uid: entry for uid, entry in entries.items() if UID.fullmatch(uid)}
+
+    def _is_due(self, uid: str, entry: Entry) -> bool:
+        """Also if the Go plugin was back for a while, and has prepared a claim that we knew."""
+        if not self._is_known(uid):
+            return True
+        record = self.ledger.read_or_blank(uid)
+        if entry.is_guess or not record.steps:  # One that cannot be read is `Recall`'s business.
+            return False
+        return not record.is_inherited or (bool(record.grants) and record.devices != entry.devices)
+
+    def _adopt(self, uid: str, entry: Entry) -> Record:
         claim, snapshot = self._named(uid, entry), self.node.inventory.snapshot
         daemons, slots = self._daemons(uid, entry), function.addresses(self.node.roots.host)
         left = Estate(claim, entry, snapshot, daemons, self.had_dynamic_mig, slots)
-        spec = WriteSpec(uid, self.node.site.cdi_root)
+        spec, earlier = WriteSpec(uid, self.node.site.cdi_root), self.ledger.read_or_blank(uid)
         record = left.record(InCheckpoint(uid, str(self.file)), spec)
-        prepared = entry.is_complete and not self.ledger.is_unfinished(uid)
-        with self.locks.hold(record.gpu_uuids, Deadline.after(_SECONDS)):
+        is_moved = bool(earlier.grants) and earlier.devices != record.devices
+        with self.locks.hold(record.gpu_uuids | earlier.gpu_uuids, Deadline.after(_SECONDS)):
+            if is_moved:
+                self._retire(earlier)
             for step in record.steps:
                 if isinstance(step, MakeInstance):
                     step.enter(self.node, left.memo(step))
                 elif isinstance(step, GpuStep):  # The Go plugin keeps no earlier values.
                     step.enter(self.node, change.memo if (change := step.change(self.node)) else "")
+            if not is_moved:  # Pods may run on what either plugin has made.
+                record = replace(record, steps=in_order([*_changes(earlier), *record.steps]))
+            # A record that cannot be read, and is unfinished, is in the middle of its release.
+            is_leaving = self.ledger.is_unfinished(uid) and not earlier.steps
+            prepared = self.ledger.is_prepared(uid) or (entry.is_complete and not is_leaving)
+            if prepared and self.ledger.is_unfinished(uid):
+                self.ledger.mark_prepared(uid)
             self.ledger.write(record, prepared=prepared)
         if prepared and not os.path.exists(spec.file):
-            self._restore_spec(record, left.allocation)
+            self._restore_spec(record, entry.allocation)
         self._announce(record)
         return record
 
-    def _adopt_daemons(self, uid: str) -> None:
-        """Only Deployments outlive a boot. The sweep undoes a record that is unfinished."""
-        steps = tuple(self._daemons(uid, Entry()))
-        self.ledger.write(Record(FORMAT_VERSION, ClaimRef(uid), (), (), steps), prepared=False)
+    def _retire(self, earlier: Record) -> None:
+        """Its pods have ended, and the Go plugin got the unprepare. The spec is that one's now."""
+        for step in reversed(_changes(earlier)):
+            try:
+                step.undo(self.node, Deadline.after(_SECONDS))
+            except errors.EXPECTED as error:
+                cause = errors.explain(error)
+                log.error("cannot undo what a claim had", **earlier.claim.log_fields, error=cause)
+        self.ledger.remove(earlier.claim.uid, earlier.gpu_uuids)
 
-    def _adopt_spec(self, uid: str) -> None:
-        spec, snapshot = WriteSpec(uid, self.node.site.cdi_root), self.node.inventory.snapshot
-        if spec.stored_annotations() != {}:
-            return  # It is our own, and has a better way to be rebuilt.
-        text = atomic.read(spec.file).decode(errors="replace")
-        uuids = {
-            name: uuid
-            for name in re.findall(rf"{uid}-(gpu-\d+(?:-mig-[a-z0-9-]+)?)", text)
-            if (uuid := snapshot.uuids.get(gpu_name(name)))
-        }
-        parts = tuple(estate.part(name, uuid, snapshot) for name, uuid in uuids.items())
-        held, steps = tuple(set(uuids.values())), in_order([*self._daemons(uid, Entry()), spec])
-        record = Record(FORMAT_VERSION, self._named(uid, Entry()), held, (), steps, parts)
-        self.ledger.write(record, prepared=True)
-        self._announce(record)
+    def _adopt_earlier_daemons(self) -> None:
+        """Only Deployments outlive a boot. The sweep undoes a record that is unfinished."""
+        with contextlib.suppress(checkpoint.DamagedError):
+            found = self._read()
+            for uid in () if found.is_of_this_boot else filter(UID.fullmatch, found.claims):
+                if steps := tuple(self._daemons(uid, Entry())):
+                    with self.locks.hold([f"claim {uid}"], Deadline.after(_SECONDS)):
+                        if not self._is_known(uid):
+                            record = Record(FORMAT_VERSION, ClaimRef(uid), (), (), steps)
+                            self.ledger.write(record, prepared=False)
 
     def _restore_spec(self, record: Record, allocation: Allocation) -> None:
         node = self.node
@@ -147,3 +169,13 @@ class Takeover:
 
     def _read(self) -> Checkpoint:
         return checkpoint.read(self.file, self.node.roots.host, self.node.site.boot_id)
+
+
+def _changes(record: Record) -> list[RecordedStep]:
+    return [step for step in record.steps if not isinstance(step, InCheckpoint | WriteSpec)]
+
+
+@functools.cache
+def _complain(cause: str) -> None:
+    """Once."""
+    log.error("the Go plugin's claims are known only from their specs", error=cause)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from gpu_dra import DRIVER_NAME
 from gpu_dra.cli import gates
 from gpu_dra.cli.doctor.finding import Finding, fail, ok, warn
 from gpu_dra.cli.settings import Settings
@@ -14,9 +15,10 @@ from gpu_dra.errors import PluginError
 
 _REVIEWS = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
 _SECONDS = 5.0
-_RIGHTS = (
+_RIGHTS: tuple[tuple[str, str, str, tuple[str, ...]], ...] = (
     ("resource.k8s.io", "resourceclaims", "", ("get",)),
     ("resource.k8s.io", "resourceslices", "", ("list", "watch", "create", "update", "delete")),
+    ("resource.k8s.io", "deviceclasses", "", ("get",)),
     ("", "nodes", "", ("get",)),
     ("", "events", "default", ("create",)),
 )
@@ -60,36 +62,46 @@ class Cluster:
                 f"kubelet {kubelet} is too old: it lacks the API, or hangs after 30 idle minutes"
             )
             yield fail(cause, "upgrade it to 1.34.2 or later")
-        yield from self._check_gates()
+        yield from list(self._check_gates()) or [ok("it has the gates that these settings need")]
+        yield from self._check_claims_can_come()
         if not slices:
             yield fail("this node has no ResourceSlice", "start the plugin, or read its log")
 
     def _check_gates(self) -> Iterator[Finding]:
         settings, uid = self._settings, self._node["metadata"]["uid"]
         owner = pool.Owner("v1", "Node", settings.node_name, uid, controller=True)
-        kept, found = abilities.of(self._api, owner).kept, []
-        for is_missing, level, gate, effect in (
-            (not kept.taints, warn, "DRADeviceTaints", "faulty GPUs are left out, not tainted"),
-            (
-                not kept.counters and gates.DYNAMIC_MIG in settings.feature_gates,
-                *(fail, "DRAPartitionableDevices", "no partition is offered on demand"),
-            ),
-            (
-                not kept.counters and gates.PASSTHROUGH in settings.feature_gates,
-                *(warn, "DRAPartitionableDevices", "two claims can get two forms of one GPU"),
-            ),
-            (
-                not kept.shares and settings.consumable_shares,
-                *(fail, "DRAConsumableCapacity", "each device serves one claim"),
-            ),
-        ):
-            if is_missing:
-                fix = "turn it on in the API server, the scheduler and the controller manager"
-                found.append(level(f"the gate {gate} is off, so {effect}", fix))
-        yield from found or [ok("it has the gates that these settings need")]
+        kept, on = abilities.of(self._api, owner).kept, settings.feature_gates
+        off = "the gate {} is off, so {}".format
+        fix = "turn it on in the API server, the scheduler and the controller manager"
+        if not kept.taints:
+            yield warn(off("DRADeviceTaints", "faulty GPUs are left out, not tainted"), fix)
+        if not kept.counters and gates.DYNAMIC_MIG in on:
+            yield fail(off("DRAPartitionableDevices", "no partition is offered on demand"), fix)
+        if not kept.counters and gates.PASSTHROUGH in on:
+            yield warn(off("DRAPartitionableDevices", "two claims can get forms of one GPU"), fix)
+        if not kept.shares and settings.consumable_shares:
+            yield fail(off("DRAConsumableCapacity", "each device serves one claim"), fix)
+
+    def _check_claims_can_come(self) -> Iterator[Finding]:
+        try:
+            self._api.request("GET", f"{api.RESOURCE_API}/deviceclasses/{DRIVER_NAME}", object)
+        except api.StatusError as error:
+            if error.code != 404:
+                raise
+            fix = "set deviceClasses.enabled=true in the chart"
+            yield fail(f"there is no DeviceClass {DRIVER_NAME}, so its claims stay pending", fix)
+        if self._node.get("status", {}).get("allocatable", {}).get("nvidia.com/gpu") == "0":
+            yield warn(
+                "a device plugin has left nvidia.com/gpu: 0 on this node, so pods with that limit "
+                "may stay pending",
+                "remove it from the node's status, as docs/switching.md shows",
+            )
 
     def _denied(self) -> Iterator[str]:
-        for group, resource, namespace, verbs in _RIGHTS:
+        rights = list(_RIGHTS)
+        if any(self._settings.mps_folder.glob("*-*/pipe")):  # The Go plugin's daemons.
+            rights.append(("apps", "deployments", self._settings.namespace, ("delete",)))
+        for group, resource, namespace, verbs in rights:
             for verb in verbs:
                 asked = {"group": group, "resource": resource, "namespace": namespace, "verb": verb}
                 body = {"spec": {"resourceAttributes": asked}}

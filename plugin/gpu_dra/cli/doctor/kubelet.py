@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 
+from gpu_dra import listeners
 from gpu_dra.boot import Boot
 from gpu_dra.claims.kubelet_state import KubeletState
 from gpu_dra.claims.ledger import Ledger
@@ -13,6 +14,7 @@ from gpu_dra.cli.settings import Settings
 from gpu_dra.devices.device_plugin import DevicePlugin
 from gpu_dra.devices.health_store import StoredHealth
 from gpu_dra.kubelet.sockets import Presence, Sockets
+from gpu_dra.mps import protocol
 
 _SET_FOLDERS = (
     "set KUBELET_PLUGINS_DIRECTORY_PATH and KUBELET_REGISTRAR_DIRECTORY_PATH (in the chart, "
@@ -55,16 +57,19 @@ def check_registration(settings: Settings) -> Iterator[Finding]:
             "the plugin runs, but the kubelet has not registered it",
             "check that the kubelet runs, and look for a refusal in the plugin's log",
         )
+    elif presence.is_running:
+        yield fail("the plugin is waiting, and does not serve yet", "see its log, and the rivals")
     else:
-        cause = f"no gpu-dra serves in {settings.plugin_folder}"
-        yield fail(cause, "stop the Go plugin" if presence.rival else "start it, or read its log")
+        yield fail(f"no gpu-dra serves in {settings.plugin_folder}", "start it, or read its log")
+    if not listeners.is_live(protocol.socket_in(settings.mps_folder)):
+        cause = "no MPS supervisor runs, so claims with MPS fail"
+        yield warn(cause, "run gpu-dra mps (mps.enabled in the chart), or read its log")
 
 
 def check_rivals(settings: Settings) -> Iterator[Finding]:
     found, device_plugin = [], DevicePlugin(settings.kubelet_roots)
-    if rival := Presence.in_folder(settings.plugin_folder).rival:
-        fix = "stop it on this node, and gpu-dra takes over its claims"
-        found.append(fail(f"NVIDIA's Go plugin is live at {rival}", fix))
+    if rival := overview.go_plugin(settings, Presence.in_folder(settings.plugin_folder)):
+        found.append(fail(rival, "remove it from this node, and gpu-dra takes over its claims"))
     if socket := device_plugin.socket():
         fix = "stop it on this node, as its GPUs are not offered while it runs"
         found.append(fail(f"NVIDIA's device plugin is live at {socket}", fix))

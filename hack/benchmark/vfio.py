@@ -1,0 +1,31 @@
+"""The rows for passthrough and for metadata, on a board with NVLink."""
+
+import tempfile
+from collections.abc import Iterator
+
+from gpu_dra.mock import MockNode, kubelet
+from hack.benchmark import running
+from hack.benchmark.calls import Calls, Figure
+from hack.benchmark.claims import Claims
+
+_GPUS = 8
+_WAYS = {"Metadata": ("DeviceMetadata", "gpu-"), "VFIO": ("PassthroughSupport", "gpu-vfio-")}
+
+
+def measure(claims: Claims) -> Iterator[Figure]:
+    for way, (gate, prefix) in _WAYS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            MockNode.create(folder, board="nvswitch")
+            command = [running.GPU_DRA, "run", "--mock", folder, f"--feature-gates={gate}=true"]
+            with (
+                running.plugin(command, claims) as plugin,
+                kubelet.Kubelet(plugin.dra_socket) as client,
+            ):
+                yield f"{way}: process start to slices published (ms)", plugin.start_milliseconds
+                calls, many = Calls(client), [claims.allocate(f"{prefix}{n}") for n in range(_GPUS)]
+                prepare, unprepare = calls.one_by_one(many)
+                yield f"{way}: one prepare (ms)", prepare
+                yield f"{way}: one unprepare (ms)", unprepare
+                yield f"{way}: {_GPUS} prepares at once (ms)", calls.prepare(many)
+                yield f"{way}: {_GPUS} unprepares at once (ms)", calls.unprepare(many)
+                yield f"{way}: calls that failed and were sent again", calls.failures

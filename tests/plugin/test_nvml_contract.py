@@ -4,6 +4,7 @@ The real one is looked for under NVIDIA_DRIVER_ROOT, by default `/`.
 """
 
 import ctypes
+import itertools
 import os
 import re
 from pathlib import Path
@@ -97,15 +98,18 @@ def test_a_uuid_leads_back_to_its_gpu_and_an_unknown_one_is_not_found(handles):
 def test_every_gpu_can_be_read_and_probed(handles, scope):
     for index in range(len(handles)):
         gpu = reading.read(index, scope).gpu
-        assert (
-            WELL.after_vitals(
-                reading.probe(gpu, scope.journal, nvml.Handle(gpu.index), whole=False)
-            ).fault
-            is None
-        )
+        vitals = reading.probe(gpu, scope.journal, handles[index], whole=False)
+        assert WELL.after_vitals(vitals).fault is None
         assert "Unknown" not in (gpu.architecture, gpu.brand)
         assert gpu.compute_capability >= (5, 0)
         assert gpu.memory_bytes is None or gpu.memory_bytes >= 1 << 30
+
+
+def test_nvlink_is_mutual_and_a_clique_has_a_real_cluster(handles):
+    for one, other in itertools.combinations(handles, 2):
+        assert one.has_nvlink_to(other) == other.has_nvlink_to(one)
+    for clique in filter(None, (handle.clique() for handle in handles)):
+        assert re.fullmatch(r"(?![0-]{36})[0-9a-f-]{36}\.\d+", clique)
 
 
 def test_mig_profiles_can_be_read_in_either_mode_and_the_largest_has_all_there_is(handles):

@@ -60,7 +60,8 @@ class Monitor:
         self._snapshot_guard = threading.Lock()
         self._roster = store.roster().without(policy.scope.excluded)
         """Only the scan replaces it."""
-        self._lent = frozenset[int]()
+        self._lent: Mapping[int, str] = {}
+        """By index, the addresses of the session's GPUs that are on their way to or from VFIO."""
         self._events_work = True
         self._troubles: Mapping[str, str] = {}
         """Replaced whole, by the thread that hears events."""
@@ -116,7 +117,7 @@ class Monitor:
         before, on_bus = self._roster, pci.bound_gpus(self._host_root)
         versions, count, spared = Deadline.after(lane.HANG_SECONDS).retry(self._open)
         thorough = thorough or self._roster.bound != before.bound
-        readings = self._surveyor.survey(count, spared, self._lent, thorough=thorough)
+        readings = self._surveyor.survey(count, spared, frozenset(self._lent), thorough=thorough)
         if pci.bound_gpus(self._host_root) != on_bus:
             # A GPU that has left meanwhile would be taken for a lost one.
             return self._survey(thorough=True)
@@ -134,13 +135,17 @@ class Monitor:
 
     def _open(self) -> tuple[nvml.Versions, int, frozenset[int]]:
         """Have a session that is numbered like the roster. Also gives the indices it spares."""
-        bound, before = self._session.numbering(self._take_event), self._roster
-        lent = vfio.lent({*before.addresses, *bound}, self._policy.scope)
+        before, scope = self._roster, self._policy.scope
+        lent = vfio.lent({*before.addresses, *pci.bound_gpus(self._host_root)}, scope)
+        if {*self._lent.values()} - lent:
+            self._session.is_outdated = True  # It may have gone and come back between two scans.
+        bound = self._session.numbering(self._take_event)
+        lent |= vfio.lent({*bound} - {*before.addresses}, scope)
         # Twice, for those that have just left the driver and for those that have just come back.
         self._roster = before.lending(lent).on(bound).lending(lent)
         if self._roster.bound != before.bound:
             self._surveyor.forget()
-        self._lent = frozenset(i for i, at in enumerate(self._roster.addresses) if at in lent)
+        self._lent = {i: at for i, at in enumerate(self._roster.addresses) if at and at in lent}
         spared = self._to_spare()
         versions, count = self._session.ensure(spared, self._take_event)
         if self._session.numbered_as != bound:
@@ -196,7 +201,7 @@ class Monitor:
 
     def _to_spare(self) -> frozenset[int]:
         """Those that are passed through, and those that an operator may want to reset."""
-        return self._lent.union(
+        return frozenset(self._lent).union(
             index
             for index, entry in enumerate(self._roster.entries)
             if (isinstance(entry, Gpu) and self._awaits_reset(entry))

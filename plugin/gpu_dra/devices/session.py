@@ -47,6 +47,8 @@ class Session:
         """The indices that were spared all through this session, and so are not open."""
         self._changing_since: float | None = None
         self._opened_for: tuple[list[str], marks.Mark] | None = None
+        self.is_outdated = False
+        """For the caller of `ensure` to set, if a GPU has left the driver and come back."""
         self._facts: tuple[nvml.Versions, int]
         self._library: tuple[str, marks.Mark] = ("", None)
 
@@ -65,7 +67,7 @@ class Session:
 
     def numbering(self, on_event: Callable[[nvml.Event[Gpu]], None]) -> list[str]:
         """The GPUs' addresses by index, after an outdated session has been closed if it can be."""
-        if self._events and self._opened_for != self._world():
+        if self._events and (self.is_outdated or self._opened_for != self._world()):
             with self._changing():
                 self.close(on_event)
         return self.numbered_as
@@ -143,7 +145,7 @@ class Session:
             self._changing_since = None
 
     def _open(self) -> None:
-        self._library = "", None
+        self._library, self.is_outdated = ("", None), False
         root = self._roots.driver
         path = str(root.here(libraries.find_nvml(root)))
         self._library = path, marks.of(path)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gpu_dra import nvml
 from gpu_dra.devices import pci
 from gpu_dra.devices.shares import Shares
 from gpu_dra.devices.vfio.kernel import Linux
@@ -216,6 +217,18 @@ class TestHealth:
         rig.prepare(one)
         rig.unprepare(one)
         assert (len(rig.usable()), rig.snapshot.vanished) == (8, set())
+
+    def test_a_gpu_that_was_away_only_between_two_scans_is_read_by_a_new_session(
+        self, rig, node, monkeypatch
+    ):
+        opened, init = [], nvml.init
+        monkeypatch.setattr(
+            nvml, "init", lambda attach: (opened.append(attach), init(attach=attach))
+        )
+        node.fault("unbind", error="EIO")
+        with pytest.raises(PluginError):
+            rig.prepared("gpu-vfio-0")
+        assert ("gpu-1" in rig.usable(), opened) == (True, [False, True])
 
     def test_all_gpus_can_be_away_at_once(self, rig, node):
         claim = rig.prepared(*(f"gpu-vfio-{n}" for n in range(4)))

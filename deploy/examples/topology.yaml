@@ -1,4 +1,4 @@
-# Two GPUs that are NVLink peers, on one PCIe switch.
+# Two GPUs that are NVLink peers.
 apiVersion: resource.k8s.io/v1
 kind: ResourceClaimTemplate
 metadata:
@@ -13,7 +13,6 @@ spec:
             count: 2
       constraints:
         - matchAttribute: gpu.nvidia.com/nvlinkGroup
-        - matchAttribute: gpu.nvidia.com/pcieSwitch
 ---
 apiVersion: v1
 kind: Pod

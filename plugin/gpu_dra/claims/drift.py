@@ -13,6 +13,7 @@ from gpu_dra.deadline import Deadline
 from gpu_dra.devices import claim_spec, layout
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.devices.hardware import GoneError
+from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.devices.target import Target
 from gpu_dra.events import Events
 
@@ -35,7 +36,7 @@ class Drift:
     def unconfirmed(self, prepared: set[str]) -> set[str]:
         """The claims whose specs have not been seen to agree with the last scan."""
         snapshot = self._node.inventory.snapshot
-        hardware = snapshot.uuids, snapshot.instances
+        hardware = snapshot.uuids, snapshot.instances, _uuids_by_minor(snapshot)
         self._confirmed &= prepared if hardware == self._hardware else set()
         self._hardware = hardware
         return prepared - self._confirmed
@@ -66,6 +67,16 @@ class Drift:
         meant, snapshot = label.uuids_by_gpu(annotations), self._node.inventory.snapshot
         if moved := [gpu for gpu, uuid in meant.items() if snapshot.uuids.get(gpu, uuid) != uuid]:
             return [f"{gpu} now means another GPU" for gpu in moved]
+        # A GPU that comes back from VFIO keeps its name, but not always its node.
+        steps, owners = self._ledger.read_or_blank(uid).steps, _uuids_by_minor(snapshot)
+        for device in (
+            d for s in steps if annotations and isinstance(s, WriteSpec) for d in s.devices
+        ):
+            if (
+                isinstance(t := device.target, Target)
+                and owners.get(t.minor, t.gpu_uuid) != t.gpu_uuid
+            ):
+                return [f"the node of {t.name} now opens another GPU"]
         # The scan may be older than an instance, so the GPU itself is asked about these.
         unseen = [
             pair for pair in claim_spec.instances(annotations) if pair[1] not in snapshot.instances
@@ -82,3 +93,7 @@ class Drift:
             if instance := target.instance(self._node, deadline):
                 return layout.identity(instance)
         return None
+
+
+def _uuids_by_minor(snapshot: Snapshot) -> dict[int, str]:
+    return {gpu.minor: gpu.uuid for gpu in snapshot.gpus.values()}

@@ -37,13 +37,11 @@ class KubeletState:
     def is_visible(self) -> bool:
         return any((root / "pods").is_dir() for root in self.roots)
 
-    def go_plugin_pod(self) -> str | None:
-        """The UID of a pod of NVIDIA's chart. Its folder outlasts a crash and a reboot."""
-        for root in self.roots:
-            for folder in root.glob("pods/*/containers/init-container"):
-                if folder.with_name("gpus").is_dir():
-                    return folder.parent.parent.name
-        return None
+    def pods_with(self, *containers: str) -> set[str]:
+        """The UIDs of those without a claim. Their folders outlast a crash and a reboot."""
+        folders = (folder for root in self.roots for folder in root.glob("pods/*/containers"))
+        uids = {f.parent.name for f in folders if all((f / name).is_dir() for name in containers)}
+        return uids - self.in_use(uids)
 
     def in_use(self, uids: set[str]) -> set[str]:
         """Those that the kubelet has yet to unprepare.

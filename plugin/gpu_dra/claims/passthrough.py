@@ -12,6 +12,7 @@ from gpu_dra.devices.vfio import function
 from gpu_dra.devices.vfio.bind import BindVfio
 from gpu_dra.devices.vfio.function import Function
 from gpu_dra.devices.vfio.nodes import VfioTarget
+from gpu_dra.errors import PluginError
 
 
 class Passage(NamedTuple):
@@ -45,6 +46,11 @@ def of(allocation: Allocation, snapshot: Snapshot, earlier: Record | None) -> li
         else:
             gpus = (gpu for gpu in snapshot.gpus.values() if gpu.pci_address == found.address)
             devices = tuple(map(Allocatable, gpus))
+            if not devices and (fault := snapshot.faults.get(found.name)):
+                raise PluginError(
+                    f"device {found.name} is unhealthy: {fault.message}; "
+                    "bind it to nvidia and reset it, or delete the pod to get another"
+                )
             passages.append(Passage(result, target, _parts(found, snapshot, earlier), devices))
     return passages
 

@@ -14,6 +14,8 @@ from gpu_dra.claims.lifecycle import UNDO_SECONDS, Lifecycle
 from gpu_dra.claims.record import Record
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import claim_spec
+from gpu_dra.devices.vfio import function
+from gpu_dra.devices.vfio.bind import BindVfio
 from gpu_dra.errors import PassingError
 from gpu_dra.events import Events
 
@@ -121,9 +123,16 @@ class Sweep:
         if record.claim.uid in self._unasked:
             self._lifecycle.departures.seconds_gone(record.claim, deadline)
         # The local checks come first, so that a claim that has to stay costs no request.
-        return self._lifecycle.departures.is_older(record.claim.uid, GRACE_SECONDS) and not any(
+        is_old = self._lifecycle.departures.is_older(record.claim.uid, GRACE_SECONDS)
+        return is_old and not self._may_be_in_use(record, deadline)
+
+    def _may_be_in_use(self, record: Record, deadline: Deadline) -> bool:
+        """NVML knows nothing of what is passed through."""
+        passed = {part.gpu_uuid for part in record.parts if function.is_named(part.device)}
+        binds = [step for step in record.steps if isinstance(step, BindVfio)]
+        return any(step.tenants(self._node) for step in binds) or any(
             self._node.hardware.may_be_in_use(gpu, record.slices_on(gpu), deadline)
-            for gpu in record.held
+            for gpu in {*record.held} - passed - {step.gpu_uuid for step in binds}
         )
 
     def _release_abandoned(self, claim: ClaimRef) -> None:

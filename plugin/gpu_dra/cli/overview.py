@@ -12,6 +12,7 @@ from gpu_dra.claims import drift, holdings, kubelet_state
 from gpu_dra.claims.holdings import Holding
 from gpu_dra.claims.kubelet_state import KubeletState, Listed
 from gpu_dra.claims.ledger import Ledger
+from gpu_dra.cli import standby
 from gpu_dra.cli.settings import Settings
 from gpu_dra.devices import allocatable, mps
 from gpu_dra.devices.claim_spec import WriteSpec
@@ -79,7 +80,7 @@ def read(settings: Settings, boot: Boot) -> Overview:
 def go_plugin(settings: Settings, presence: Presence) -> str | None:
     if presence.rival:
         return f"NVIDIA's Go plugin is live at {presence.rival}"
-    uid = KubeletState(settings.kubelet_roots).go_plugin_pod()
+    uid = standby.go_plugin_pod(settings.plugin_folder, KubeletState(settings.kubelet_roots))
     return uid and f"NVIDIA's Go plugin still has the pod with UID {uid} on this node"
 
 

@@ -3,9 +3,12 @@
 They have one driver name, so the kubelet would send each the other's calls.
 """
 
+import contextlib
 import os
 import time
+from pathlib import Path
 
+from gpu_cdi import atomic
 from gpu_dra import log
 from gpu_dra.background import Background
 from gpu_dra.claims.kubelet_state import KubeletState
@@ -15,6 +18,16 @@ from gpu_dra.kubelet.sockets import Sockets
 # The Go plugin may only be restarting, or its pod being replaced.
 _LINGER_SECONDS = 5.0
 _POLL_SECONDS = 0.2
+_CONTAINERS = ("init-container", "gpus")
+_SIGHTING = "go-plugin-pods"
+
+
+def go_plugin_pod(plugin_folder: Path, kubelet: KubeletState) -> str | None:
+    """Anyone can name containers so, and only a pod that was seen beside its socket counts."""
+    with contextlib.suppress(FileNotFoundError):
+        seen = (plugin_folder / _SIGHTING).read_text(errors="replace").split()
+        return min(kubelet.pods_with(*_CONTAINERS).intersection(seen), default=None)
+    return None
 
 
 class Standby:
@@ -41,6 +54,7 @@ class Standby:
             if self._rival():
                 seen_at = time.monotonic()
             self.is_waiting = time.monotonic() - seen_at < _LINGER_SECONDS
+        atomic.remove(self._sockets.dra.with_name(_SIGHTING))
         return True
 
     def step_down_for_rival(self) -> None:
@@ -54,5 +68,10 @@ class Standby:
                 os._exit(1)  # In an orderly stop, gRPC would remove what is now its socket.
             self._background.stop(1)
 
-    def _rival(self) -> object:
-        return self._sockets.rival() or ((uid := self._kubelet.go_plugin_pod()) and f"pod {uid}")
+    def _rival(self) -> str | None:
+        folder = self._sockets.dra.parent
+        if socket := self._sockets.rival():
+            if pods := self._kubelet.pods_with(*_CONTAINERS):
+                atomic.write(folder / _SIGHTING, "\n".join(sorted(pods)).encode())
+            return str(socket)
+        return (uid := go_plugin_pod(folder, self._kubelet)) and f"pod {uid}"

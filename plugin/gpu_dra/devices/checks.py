@@ -39,7 +39,7 @@ class Checks:
 
         def look_again() -> Snapshot:
             fresh = self.inventory.fresh(deadline)
-            if fresh.is_pending and (missing := ", ".join(sorted(names - fresh.devices.keys()))):
+            if fresh.is_pending and (missing := ", ".join(sorted(names - fresh.names))):
                 raise PassingError(
                     f"NVML has not told of {missing} yet; the kubelet will call again"
                 )

@@ -22,10 +22,12 @@ class Gpu(msgspec.Struct, frozen=True, tag=True):
     pcie_switch: str | None = None
     nvlink_group: str | None = None
     clique: str | None = None
+    kept_name: str | None = None
+    """If it came back from VFIO with another minor."""
 
     @property
     def name(self) -> str:
-        return device_name(self.minor)
+        return self.kept_name or device_name(self.minor)
 
 
 class Withheld(msgspec.Struct, frozen=True, tag=True):

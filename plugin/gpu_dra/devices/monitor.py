@@ -84,8 +84,9 @@ class Monitor:
             if self._policy.scope.passthrough:
                 self._roster = vfio.with_functions(self._roster, self._policy.scope)
             roster = self._roster
+            away = tuple(gpu for gpu in roster.away if gpu.pci_address in roster.lent)
             scanned = dataclasses.replace(
-                scanned, vanished=roster.vanished, functions=roster.functions, away=roster.away
+                scanned, vanished=roster.vanished, functions=roster.functions, away=away
             )
             if self._roster != before:
                 self._store.save_roster(self._roster)
@@ -114,14 +115,17 @@ class Monitor:
 
     def _survey(self, *, thorough: bool) -> tuple[Snapshot, frozenset[int]]:
         """Also gives the indices that it spared."""
-        before, on_bus = self._roster, pci.bound_gpus(self._host_root)
-        versions, count, spared = Deadline.after(lane.HANG_SECONDS).retry(self._open)
-        thorough = thorough or self._roster.bound != before.bound
-        readings = self._surveyor.survey(count, spared, frozenset(self._lent), thorough=thorough)
-        if pci.bound_gpus(self._host_root) != on_bus:
-            # A GPU that has left meanwhile would be taken for a lost one.
-            return self._survey(thorough=True)
-        if tuple(on_bus) != self._roster.bound:
+        before, deadline = self._roster, Deadline.after(lane.HANG_SECONDS)
+        while True:
+            on_bus = pci.bound_gpus(self._host_root)
+            versions, count, spared = Deadline.after(lane.HANG_SECONDS).retry(self._open)
+            thorough = thorough or self._roster.bound != before.bound
+            readings = self._surveyor.survey(count, spared, {*self._lent}, thorough=thorough)
+            # Else a GPU that has left meanwhile would be taken for a lost one.
+            if pci.bound_gpus(self._host_root) == on_bus or not deadline.remaining():
+                break
+            thorough = True
+        if tuple(on_bus) != self._roster.bound or self._session.is_outdated:
             self._inventory.want_scan(urgent=False)  # Calls have kept the old session open.
         if any(map(self._shows_new_fault, readings)):
             time.sleep(_AFTER_XID_SECONDS)  # An XID that names or excuses it may be on its way.
@@ -136,11 +140,13 @@ class Monitor:
     def _open(self) -> tuple[nvml.Versions, int, frozenset[int]]:
         """Have a session that is numbered like the roster. Also gives the indices it spares."""
         before, scope = self._roster, self._policy.scope
-        lent = vfio.lent({*before.addresses, *pci.bound_gpus(self._host_root)}, scope)
+        away = (gpu.pci_address for gpu in before.away)
+        lent = vfio.lent({*before.addresses, *away, *pci.bound_gpus(self._host_root)}, scope)
         if {*self._lent.values()} - lent:
             self._session.is_outdated = True  # It may have gone and come back between two scans.
         bound = self._session.numbering(self._take_event)
-        lent |= vfio.lent({*bound} - {*before.addresses}, scope)
+        if self._session.is_outdated:  # Calls keep it open, and it must not be asked about those.
+            lent |= {*self._lent.values()}
         # Twice, for those that have just left the driver and for those that have just come back.
         self._roster = before.lending(lent).on(bound).lending(lent)
         if self._roster.bound != before.bound:
@@ -163,6 +169,7 @@ class Monitor:
         if gpu is None or (xid := event.xid) is None:
             self._inventory.want_scan(urgent=not event.is_layout_change)
             return
+        gpu = self._as_named(gpu)
         if self._last_xid.get(gpu.uuid) != xid:  # An application can raise thousands.
             self._last_xid[gpu.uuid] = xid
             log.warning(
@@ -195,9 +202,13 @@ class Monitor:
 
     def _judge(self, gpu: Gpu, found: Answered | Failed) -> None:
         if isinstance(found, Answered):
-            self._store.update(found.gpu, lambda h: h.after_vitals(found.vitals), found.began_at)
+            named = self._as_named(found.gpu)
+            self._store.update(named, lambda h: h.after_vitals(found.vitals), found.began_at)
         else:
             self._store.update(gpu, lambda h: h.after_failure(found.cause, lost=found.lost))
+
+    def _as_named(self, gpu: Gpu) -> Gpu:
+        return replace(gpu, kept_name=self._roster.kept_names.get(gpu.uuid))
 
     def _to_spare(self) -> frozenset[int]:
         """Those that are passed through, and those that an operator may want to reset."""

@@ -117,7 +117,8 @@ def offer(
         own = _of_gpu(gpu, devices, snapshot.versions, faults, frozenset(taken), terms, is_linked)
         offers.append(own)
         # Where no counter tells the scheduler that the GPU is in use, its function is left out.
-        if function and not (taken or (not kept.counters and occupancy.is_held(gpu.uuid))):
+        is_uncounted = not (kept.counters and devices)
+        if function and not (taken or (is_uncounted and occupancy.is_held(gpu.uuid))):
             offers.append(_of_function(function, snapshot, terms, own.counter_sets))
     offers += (_of_function(function, snapshot, terms, ()) for function in functions.values())
     return Offer(

@@ -1,5 +1,6 @@
 """Which GPU is at which of NVML's indices, also while it does not answer."""
 
+import itertools
 from collections.abc import Collection, Iterator, Sequence
 from typing import Self
 
@@ -7,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpu_dra.devices import topology
-from gpu_dra.devices.gpu import Gpu, Withheld
+from gpu_dra.devices.gpu import Gpu, Withheld, device_name
 from gpu_dra.devices.reading import Answered, Failed, Reading
 from gpu_dra.devices.vfio import function
 from gpu_dra.devices.vfio.function import Function
@@ -28,7 +29,11 @@ class Roster(msgspec.Struct, frozen=True):
     links: frozenset[topology.Link] = frozenset()
     """All that were seen in this boot, so that groups stay as they are while a GPU is away."""
     away: tuple[Gpu, ...] = ()
-    """Those that are passed through, as NVML last told of them."""
+    """Those that were passed through and have not been read since, as NVML last told of them."""
+    lent: frozenset[str] = frozenset()
+    """The addresses that VFIO has, or that are on their way to or from it."""
+    kept_names: dict[str, str] = {}
+    """By UUID. Claims name GPUs, and the driver gives one that comes back any free minor."""
     slots: tuple[str, ...] = ()
     """The address of each function of this boot. A place here is its number."""
     functions: tuple[Function, ...] = ()
@@ -65,7 +70,7 @@ class Roster(msgspec.Struct, frozen=True):
         return [*self.bound] or [entry.pci_address for entry in self.entries]
 
     def lending(self, addresses: Collection[str]) -> Self:
-        """These are passed through, or on their way. Each may come back under another name."""
+        """These are passed through, or on their way."""
         gone = [gpu for gpu in self.gpus if gpu.pci_address in addresses]
         entries = tuple(
             Withheld(str(address), _LENT, entry.uuid, address) if address in addresses else entry
@@ -76,22 +81,39 @@ class Roster(msgspec.Struct, frozen=True):
             entries=entries + self.entries[len(entries) :],
             names=self.names - {gpu.name for gpu in gone},
             away=(*self.away, *gone),
+            lent=frozenset(addresses),
+            kept_names=self.kept_names | {gpu.uuid: gpu.name for gpu in gone},
         )
 
     def after(self, readings: Sequence[Reading | None], links: Collection[topology.Link]) -> Self:
         groups = topology.groups(links := self.links.union(links))
+        read = list(self._entries_after(readings))
+        kept = self._names_for([entry for entry in read if isinstance(entry, Gpu)])
         entries = tuple(
-            replace(e, nvlink_group=groups.get(e.pci_address)) if isinstance(e, Gpu) else e
-            for e in self._entries_after(readings)
+            replace(e, nvlink_group=groups.get(e.pci_address), kept_name=kept.get(e.uuid))
+            if isinstance(e, Gpu)
+            else e
+            for e in read
         )
         gpus = {entry.pci_address: entry.name for entry in entries if isinstance(entry, Gpu)}
         away = tuple(gpu for gpu in self.away if gpu.pci_address not in gpus)
         names = self.names.union(gpus.values())
-        return replace(self, entries=entries, names=names, links=links, away=away)
+        return replace(self, entries=entries, names=names, links=links, away=away, kept_names=kept)
 
     def with_functions(self, slots: Sequence[str], functions: Sequence[Function]) -> Self:
         names = self.names | {found.name for found in functions}
         return replace(self, slots=tuple(slots), functions=tuple(functions), names=names)
+
+    def _names_for(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+        """A newcomer whose minor's name is kept for another GPU gets a name that is free."""
+        there = {gpu.uuid for gpu in (*gpus, *self.away)}
+        kept = {uuid: name for uuid, name in self.kept_names.items() if uuid in there}
+        others = {gpu.uuid: device_name(gpu.minor) for gpu in gpus if gpu.uuid not in kept}
+        for uuid, name in others.items():
+            if name in kept.values():
+                taken = {*kept.values(), *others.values()}
+                kept[uuid] = next(n for n in map(device_name, itertools.count()) if n not in taken)
+        return kept
 
     def _entries_after(self, readings: Sequence[Reading | None]) -> Iterator[Entry]:
         answered = {found.gpu.uuid for found in readings if isinstance(found, Answered)}
@@ -102,6 +124,10 @@ class Roster(msgspec.Struct, frozen=True):
             if isinstance(found, Answered):
                 yield found.gpu
             elif isinstance(found, Failed):
+                address = self.bound[index] if index < len(self.bound) else None
+                # One that comes back from VFIO broken is a GPU with a fault, like any other.
+                back = (replace(g, index=index) for g in self.away if g.pci_address == address)
+                before = next(back, before)
                 yield (
                     before
                     if isinstance(before, Gpu)

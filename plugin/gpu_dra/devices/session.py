@@ -70,6 +70,7 @@ class Session:
         if self._events and (self.is_outdated or self._opened_for != self._world()):
             with self._changing():
                 self.close(on_event)
+        self.is_outdated = self.is_outdated and self._events is not None
         return self.numbered_as
 
     @property

@@ -10,8 +10,8 @@ from gpu_dra.devices import allocatable, layout
 from gpu_dra.devices.allocatable import Allocatable
 from gpu_dra.devices.gpu import Gpu, Withheld
 from gpu_dra.devices.health import Fault
-from gpu_dra.devices.vfio.function import Function
-from gpu_dra.errors import PluginError
+from gpu_dra.devices.vfio.function import UNREAD, Function
+from gpu_dra.errors import PassingError, PluginError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,8 @@ class Snapshot:
         for found in self.functions:
             if found.name == name:
                 if found.obstacle:
-                    raise PluginError(f"device {name} is not offered: {found.obstacle}")
+                    kind = PassingError if found.obstacle == UNREAD else PluginError
+                    raise kind(f"device {name} is not offered: {found.obstacle}")
                 return found
         raise PluginError(
             f"device {name} is not among this node's devices; "

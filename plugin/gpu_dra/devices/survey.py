@@ -38,7 +38,7 @@ class Surveyor:
         self._unwatched: set[str] = set()  # Each entry is touched by its GPU's lane alone.
 
     def survey(
-        self, count: int, spared: frozenset[int], lent: frozenset[int], *, thorough: bool
+        self, count: int, spared: frozenset[int], lent: set[int], *, thorough: bool
     ) -> list[Reading | None]:
         """None for a GPU of which there is no news. `thorough` examines every spared one.
 

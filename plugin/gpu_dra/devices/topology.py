@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import itertools
+import math
+import time
 from collections.abc import Iterable, Sequence
 from concurrent import futures
 
@@ -15,6 +17,8 @@ from gpu_dra.errors import PluginError
 Link = tuple[str, str]
 """Two PCI addresses, the lower first."""
 _PATIENCE_SECONDS = 0.5
+# Links can come up late, as when Fabric Manager starts or MIG mode ends.
+RECHECK_SECONDS = 60.0
 
 
 @functools.lru_cache(maxsize=4)
@@ -31,26 +35,28 @@ def groups(links: frozenset[Link]) -> dict[str, str]:
 
 
 class Links:
-    """It asks about each pair once, in a lane of its own, as either GPU of a pair may hang."""
+    """It asks in a lane of its own, as either GPU of a pair may hang."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._lane = Lane("nvml-links")
-        self._known: set[Link] = set()
+        self._known_until: dict[Link, float] = {}
         self._asking: futures.Future[dict[Link, bool]] | None = None
 
     def newly_found(self, gpus: Sequence[Gpu]) -> set[Link]:
         """One thread calls it, with the GPUs that have just answered in this session."""
         if self._asking is None:
             pairs = itertools.combinations(sorted(gpus, key=lambda gpu: gpu.pci_address), 2)
-            if not (unasked := [pair for pair in pairs if _link(*pair) not in self._known]):
+            known = {link for link, until in self._known_until.items() if time.monotonic() < until}
+            if not (unasked := [pair for pair in pairs if _link(*pair) not in known]):
                 return set()
             self._asking = self._lane.submit(lambda: self._ask(unasked))
             futures.wait([self._asking], _PATIENCE_SECONDS)
         if not self._asking.done():
             return set()
         answers, self._asking = self._asking.result(), None
-        self._known |= answers.keys()
+        soon = time.monotonic() + RECHECK_SECONDS
+        self._known_until |= {link: math.inf if is_up else soon for link, is_up in answers.items()}
         return {link for link, is_up in answers.items() if is_up}
 
     def _ask(self, pairs: Iterable[tuple[Gpu, Gpu]]) -> dict[Link, bool]:

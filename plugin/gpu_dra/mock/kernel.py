@@ -102,7 +102,9 @@ def move(node: Path, state: State, address: str, driver: str | None) -> None:
         if driver == "nvidia":
             # NVIDIA's driver starts afresh with it, and gives it the lowest minor that is free.
             taken = {other.minor for other in state.hardware.on_nvidia if other is not gpu}
-            gpu.minor = min({*range(len(taken) + 1)} - taken)
+            if (minor := min({*range(len(taken) + 1)} - taken)) != gpu.minor:
+                state.minors_at_boot.setdefault(gpu.uuid, gpu.minor)
+            gpu.minor = minor
             gpu.compute_mode = gpu.time_slice = "default"
             gpu.persistence_mode, gpu.instances = False, []
             state.reset_at[gpu.uuid] = time.time()

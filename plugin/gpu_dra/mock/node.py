@@ -274,6 +274,8 @@ class MockNode:
             state.hardware.gpus = [_rebooted(gpu) for gpu in state.hardware.gpus]
             state.reset_at = _just_reset(state.hardware.gpus)
             for gpu in state.hardware.gpus:
+                gpu.minor = state.minors_at_boot.pop(gpu.uuid, gpu.minor)
+                tree.write_information(self.folder, gpu)
                 tree.write_capabilities(self.folder, gpu)
             tree.write_nvidia_smi(self.folder, state.hardware)
             tree.write_boot_id(self.folder)

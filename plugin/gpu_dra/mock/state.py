@@ -126,6 +126,8 @@ class State(msgspec.Struct):
     event_count: int = 0
     reset_at: dict[str, float] = {}
     """By UUID, the time from which a GPU's energy counts."""
+    minors_at_boot: dict[str, int] = {}
+    """By UUID, of the GPUs that a rebind has given another."""
 
     def announce(
         self, gpu: Gpu, xid: int | None = None, instance_ids: tuple[int, int] | None = None

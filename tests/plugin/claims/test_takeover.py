@@ -372,12 +372,24 @@ class TestAfterTheGoPluginWasBack:
         go.set_gpu("gpu-1", timeSlice="long")
         spec = go.spec_file(claim).read_bytes()
         rig.restart()
+        rig.sweep()
         assert (self.slices(node), go.spec_file(claim).read_bytes()) == (["short", "long"], spec)
         require_held(rig, "gpu-1", claim)
         rig.unprepare(successor)
         rig.unprepare(rig.prepared("gpu-0"))
         rig.unprepare(claim)
         assert (self.slices(node), go.listed(), traces(rig, claim)) == (["default"] * 2, set(), [])
+
+    def test_an_undo_of_the_outdated_record_that_fails_is_retried(self, go, rig, node):
+        claim = rig.prepared("gpu-0", config=self.LONG)
+        go.prepare("gpu-1", claim=claim)
+        node.fault("nvidia-smi", error="UNKNOWN")
+        rig.restart()
+        rig.sweep()
+        require_held(rig, "gpu-0", claim)
+        node.clear_faults()
+        rig.sweep()
+        assert (self.slices(node)[0], rig.ledger.uids()) == ("default", {claim.uid})
 
     def test_what_both_made_for_one_claim_goes_with_it(self, go, rig, node):
         go.set_gpu("gpu-0", timeSlice="medium")

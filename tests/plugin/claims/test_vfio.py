@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 import uuid
 from concurrent import futures
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpu_dra import nvml
+from gpu_dra.deadline import Deadline
 from gpu_dra.devices import pci
 from gpu_dra.devices.shares import Shares
 from gpu_dra.devices.vfio.kernel import Linux
@@ -152,6 +154,17 @@ class TestExclusion:
             rig.unprepare(claim)
         assert len(offered(rig, counters=False)) == 8
 
+    def test_a_prepare_wakes_the_publisher(self, rig):
+        with rig.core.inventory.notifying(woken := threading.Event()):
+            rig.prepared("gpu-2")
+        assert woken.is_set()
+
+    def test_a_partition_from_before_dynamic_mig_was_turned_off_withdraws_it(self, new_rig):
+        rig = new_rig(feature_gates=GATES | mig.DYNAMIC)
+        rig.prepared("gpu-1-mig-1g10gb-19-0")
+        rig.restart(feature_gates=GATES)
+        assert "gpu-vfio-0" not in offered(rig)
+
     def test_a_gpu_with_shares_or_in_mig_mode_has_no_function(self, new_rig, node, uuids):
         node.mig(uuids["gpu-2"], "3g.40gb")
         rig = new_rig(feature_gates=GATES, consumable_shares=Shares(count=4))
@@ -209,14 +222,85 @@ class TestHealth:
             list(threads.map(cycle, ["gpu-vfio-0", "gpu-2", "gpu-3-mig-1g10gb-19-0", "gpu-0"]))
         assert (rig.scan().faults, rig.events()) == ({}, [])
 
-    def test_gpus_may_come_back_under_each_others_names(self, rig, uuids):
+    def test_a_call_waits_for_the_session_that_a_rebind_renews(self, rig, node, uuids):
+        node.fault("nvmlInit", delay=0.5, times=1)
+        node.bind(uuids["gpu-1"], "vfio-pci")
+        rig.core.inventory.want_scan()
+        wait_for(lambda: not node.is_open(uuids["gpu-2"]), "the old session to close")
+        hardware = rig.lifecycle.node.hardware
+        assert hardware.call(uuids["gpu-2"], nvml.Handle.minor, Deadline.after(20)) == 2
+
+    def test_while_a_call_keeps_the_old_session_no_neighbour_is_blamed(self, rig, node, uuids):
+        node.fault("nvmlDeviceGetName", delay=60, gpu=uuids["gpu-0"])
+        rig.scan()
+        node.unplug(uuids["gpu-1"])
+        assert rig.scan().faults.keys() == {"gpu-1"}
+        node.clear_faults()
+        wait_for(lambda: "gpu-1" in rig.scan().vanished, "the new session")
+
+    def test_a_late_failure_is_not_put_down_to_the_gpu_that_got_its_index(self, rig, node, uuids):
+        node.fault("nvmlDeviceGetName", delay=60, error="GPU_IS_LOST", gpu=uuids["gpu-2"])
+        rig.scan()
+        node.bind(uuids["gpu-1"], "vfio-pci")
+        node.clear_faults()
+        assert (rig.scan().faults, rig.events()) == ({}, [])
+
+    def test_gpus_that_come_back_with_each_others_minors_keep_their_names(self, rig, node, uuids):
+        admin = rig.prepared("gpu-1", admin_access=True)
         one, two = rig.prepared("gpu-vfio-0"), rig.prepared("gpu-vfio-1")
         rig.unprepare(two)
-        assert rig.scan().uuids["gpu-1"] == uuids["gpu-2"]
-        rig.prepared("gpu-1")
+        claim = rig.prepared("gpu-2")
+        assert (rig.snapshot.uuids["gpu-2"], nodes(rig, claim)) == (
+            uuids["gpu-2"],
+            ["/dev/nvidia1 195:1"],
+        )
+        rig.sweep()
+        assert (rig.spec_file(admin).exists(), rig.spec_file(claim).exists()) == (False, True)
+        rig.restart()
         rig.prepare(one)
         rig.unprepare(one)
-        assert (len(rig.usable()), rig.snapshot.vanished) == (8, set())
+        assert (len(rig.usable()), rig.snapshot.uuids, rig.snapshot.vanished) == (8, uuids, set())
+        rig.stop()
+        node.reboot()
+        rig.restart()
+        rig.prepare(claim)
+        assert (rig.snapshot.uuids, nodes(rig, claim)) == (uuids, ["/dev/nvidia2 195:2"])
+
+    def test_a_newcomer_does_not_get_the_name_of_a_gpu_that_is_away(self, node, uuids, new_rig):
+        node.bind(uuids["gpu-3"], "vfio-pci")
+        rig = new_rig(feature_gates=GATES)
+        claim = rig.prepared("gpu-vfio-0")
+        node.bind(uuids["gpu-3"], "nvidia")
+        rig.scan()
+        rig.unprepare(claim)
+        assert rig.scan().uuids == uuids
+
+    def test_one_that_comes_back_broken_is_tainted_until_it_answers(self, rig, node, uuids):
+        claim = rig.prepared("gpu-vfio-0")
+        node.fault("nvmlDeviceGetMemoryInfo", error="GPU_IS_LOST", gpu=uuids["gpu-1"])
+        rig.unprepare(claim)
+        assert (rig.scan().faults.keys(), rig.events()) == (
+            {"gpu-1", "gpu-vfio-0"},
+            ["GPUUnhealthy"],
+        )
+        for name in ("gpu-1", "gpu-vfio-0"):
+            with pytest.raises(PluginError, match="is unhealthy"):
+                rig.prepared(name)
+        node.clear_faults()
+        assert len(rig.usable()) == 8
+
+    def test_a_fault_from_before_an_administrators_bind_still_counts(self, rig, node, uuids):
+        node.xid(uuids["gpu-1"], 48)
+        wait_for(lambda: rig.scan().faults, "the fault")
+        node.bind(uuids["gpu-1"], "vfio-pci")
+        with pytest.raises(PluginError, match="is unhealthy: XID 48"):
+            rig.prepared("gpu-vfio-0")
+
+    def test_scans_read_no_file_that_waits_for_a_rebind(self, rig, node):
+        for name in ("sriov_numvfs", "driver_override"):
+            (file := node.folder / pci.DEVICES / ADDRESS / name).unlink(missing_ok=True)
+            os.mkfifo(file)
+        assert len(rig.usable()) == 8
 
     def test_a_gpu_that_was_away_only_between_two_scans_is_read_by_a_new_session(
         self, rig, node, monkeypatch
@@ -253,7 +337,7 @@ class TestGroups:
         elif "IOMMU" in cause:
             (folder / "iommu_group").unlink()
         else:
-            (folder / "sriov_numvfs").write_text("2\n")
+            (folder / "virtfn0").symlink_to("../0000:18:00.4")
         with pytest.raises(PluginError, match=cause):
             rig.prepared("gpu-vfio-0")
         assert binding(node) == ("nvidia", "(null)")
@@ -273,6 +357,16 @@ class TestWaiting:
             assert binding(node)[0] == "nvidia"
             monitor.close()
             waiting.result()
+
+    def test_a_device_that_joins_the_group_meanwhile_stops_it(self, rig, node, uuids):
+        node.set(uuids["gpu-1"], processes=1)
+        with futures.ThreadPoolExecutor() as threads:
+            waiting = threads.submit(rig.prepared, "gpu-vfio-0")
+            wait_for(lambda: not first(node)["persistenceMode"], "the prepare")
+            node.add_to_group(uuids["gpu-1"], "nic")
+            node.set(uuids["gpu-1"], processes=0)
+        assert "also has" in str(waiting.exception())
+        assert binding(node) == ("nvidia", "(null)")
 
     def test_it_is_not_taken_from_a_virtual_machine_that_still_runs(self, rig, node, uuids):
         claim = rig.prepared("gpu-vfio-0")
@@ -325,12 +419,34 @@ def test_a_gpu_that_was_on_vfio_from_the_boot_stays_there(node, uuids, new_rig):
         rig.prepare(rig.claim("gpu-vfio-0"), seconds=0.5)
 
 
-def test_a_node_without_nvidias_driver_can_pass_through(node, uuids, new_rig):
+def test_a_node_without_nvidias_driver_can_pass_through_and_sweep(
+    node, uuids, new_rig, monkeypatch
+):
     node.bind(uuids["gpu-1"], "vfio-pci")
     shutil.rmtree(node.driver_root)
     rig = new_rig(feature_gates=GATES)
     assert list(offered(rig)) == ["gpu-vfio-0"]
+    claim = rig.prepared("gpu-vfio-0")
+    del rig.allocations[claim.uid]
+    monkeypatch.setattr("gpu_dra.claims.sweep.GRACE_SECONDS", 0)
+    for processes in (1, 0):
+        node.set(uuids["gpu-1"], processes=processes)
+        rig.sweep()
+        assert rig.spec_file(claim).exists() == bool(processes)
+
+
+def test_a_persistence_mode_that_was_off_stays_off(rig, node):
+    node.bind(first(node)["uuid"], "nvidia")
     rig.unprepare(rig.prepared("gpu-vfio-0"))
+    assert not first(node)["persistenceMode"]
+
+
+def test_virtual_functions_and_gpus_of_other_drivers_are_not_offered(node, uuids, new_rig):
+    (node.folder / pci.DEVICES / "0000:5d:00.0/physfn").symlink_to(f"../{ADDRESS}")
+    (node.folder / pci.DEVICES / ADDRESS / "driver").unlink()
+    (node.folder / pci.DEVICES / ADDRESS / "driver").symlink_to("../nouveau")
+    found = offered(new_rig(feature_gates=GATES))
+    assert [name for name in found if "vfio" in name] == ["gpu-vfio-1", "gpu-vfio-2"]
 
 
 def test_admin_access_binds_nothing_and_unbinds_nothing(rig, node):
@@ -382,9 +498,9 @@ def test_on_linux_the_users_of_a_node_are_found_by_its_name(folder):
     (node := folder / "dev/nvidia31").parent.mkdir()
     kernel = Linux(Path("/"))
     with node.open("w"):
-        [user] = kernel.users("/dev/nvidia31")
+        [user] = kernel.users(str(node))
         assert (user.endswith(f"({os.getpid()})"), kernel.users(f"{folder}/dev/nvidia3")) == (
             True,
             [],
         )
-    assert kernel.users("/dev/nvidia31") == []
+    assert kernel.users(str(node)) == []

@@ -168,6 +168,7 @@ BROKEN = {
     "FAIL  rivals: .* still has the pod with UID go": lambda m: [
         (m.folder / "pods/go/containers" / name).mkdir(parents=True)
         for name in ("init-container", "gpus")
+        if (m.plugin.state_folder / "go-plugin-pods").write_text("go")
     ],
     "warn  registration: no MPS supervisor": lambda m: m.supervisor.close(),
     "FAIL  API: there is no DeviceClass": lambda m: m.server.store.delete(

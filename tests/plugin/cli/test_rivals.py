@@ -6,6 +6,7 @@ import shutil
 import pytest
 from click.testing import CliRunner
 
+from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.cli.main import main
 from gpu_dra.devices import device_plugin
 from gpu_dra.errors import PluginError
@@ -43,12 +44,28 @@ def test_it_waits_for_the_go_plugin_and_then_inherits_its_last_claims(
         wait_for(lambda: probe(plugin, "readiness"), "readiness")
 
 
-def test_it_waits_while_the_go_plugin_is_down_but_still_has_its_pod(new_plugin, server, folder):
-    for container in ("init-container", "gpus"):
-        (folder / "pods/go/containers" / container).mkdir(parents=True)
-    (folder / "pods/compute-domains/containers/init-container").mkdir(parents=True)
+def make_pod(folder, uid, *containers):
+    for container in containers or ("init-container", "gpus"):
+        (folder / "pods" / uid / "containers" / container).mkdir(parents=True)
+
+
+def test_a_pod_that_only_looks_like_the_go_plugins_is_not_waited_for(new_plugin, folder):
+    make_pod(folder, "tenant")
     with new_plugin() as plugin:
+        plugin.wait_serving()
+
+
+def test_it_waits_while_the_go_plugin_is_down_but_still_has_its_pod(
+    new_plugin, server, folder, go_socket
+):
+    make_pod(folder, "go")
+    make_pod(folder, "compute-domains", "init-container")
+    make_pod(folder, "tenant")  # It cannot go before it is unprepared.
+    go_plugin.write_kubelet_state(folder, {ClaimRef("uid", "team", "claim"): ["tenant"]})
+    with listening(go_socket), new_plugin():
         wait_for(server.events, "the event")
+    with new_plugin() as plugin:
+        wait_for(lambda: "pod go" in plugin.log(), "it to wait")
         place = f"--kubelet-plugins-directory-path={folder}/plugins"
         shown = json.loads(CliRunner().invoke(main, ["status", "--json", place]).output)
         assert (shown["plugin"], "pod with UID go" in shown["problems"][0]) == ("waiting", True)

@@ -93,8 +93,11 @@ def test_partitions_and_functions_inherit_them(board, new_rig):
     assert len(by_gpu) == 8
 
 
-@pytest.mark.parametrize("fault", [{"error": "UNKNOWN"}, {"delay": 60}])
-def test_peers_that_do_not_answer_cost_no_gpu_and_are_asked_again(board, new_rig, fault):
+@pytest.mark.parametrize("fault", [{"error": "UNKNOWN"}, {"error": "NOT_SUPPORTED"}, {"delay": 60}])
+def test_peers_that_do_not_answer_cost_no_gpu_and_are_asked_again(
+    board, new_rig, fault, monkeypatch
+):
+    monkeypatch.setattr(topology, "RECHECK_SECONDS", 0)
     node = board("bridged-pairs")
     node.fault("nvmlDeviceGetP2PStatus", **fault)
     rig = new_rig(node)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import os
 import re
+import secrets
 from collections.abc import Callable
 from pathlib import Path
 
@@ -47,8 +48,7 @@ class Takeover:
         """Before the first call is served. It scans only if there is something to take over."""
         if uids := [uid for uid, entry in self._entries().items() if self._is_due(uid, entry)]:
             scan()
-            # Those with an outdated record last: its undo must spare what the others need.
-            for uid in sorted(sorted(uids), key=self._is_known):
+            for uid in sorted(uids):
                 with self.locks.hold([f"claim {uid}"], Deadline.after(_SECONDS)):
                     # Read anew, as another instance may have just released the claim.
                     if (entry := self._entries().get(uid)) and self._is_due(uid, entry):
@@ -87,17 +87,17 @@ class Takeover:
         left = Estate(claim, entry, snapshot, daemons, self.had_dynamic_mig, slots)
         spec, earlier = WriteSpec(uid, self.node.site.cdi_root), self.ledger.read_or_blank(uid)
         record = left.record(InCheckpoint(uid, str(self.file)), spec)
-        is_moved = bool(earlier.grants) and earlier.devices != record.devices
-        with self.locks.hold(record.gpu_uuids | earlier.gpu_uuids, Deadline.after(_SECONDS)):
-            if is_moved:
-                self._retire(earlier)
-            for step in record.steps:
+        made = record.steps
+        if earlier.grants and earlier.devices != record.devices:
+            self._retire(earlier, record)
+        else:  # Pods may run on what either plugin has made.
+            record = replace(record, steps=in_order([*_changes(earlier), *record.steps]))
+        with self.locks.hold(record.gpu_uuids, Deadline.after(_SECONDS)):
+            for step in made:
                 if isinstance(step, MakeInstance):
                     step.enter(self.node, left.memo(step))
                 elif isinstance(step, GpuStep):  # The Go plugin keeps no earlier values.
                     step.enter(self.node, change.memo if (change := step.change(self.node)) else "")
-            if not is_moved:  # Pods may run on what either plugin has made.
-                record = replace(record, steps=in_order([*_changes(earlier), *record.steps]))
             # A record that cannot be read, and is unfinished, is in the middle of its release.
             is_leaving = self.ledger.is_unfinished(uid) and not earlier.steps
             prepared = self.ledger.is_prepared(uid) or (entry.is_complete and not is_leaving)
@@ -109,15 +109,18 @@ class Takeover:
         self._announce(record)
         return record
 
-    def _retire(self, earlier: Record) -> None:
-        """Its pods have ended, and the Go plugin got the unprepare. The spec is that one's now."""
-        for step in reversed(_changes(earlier)):
-            try:
-                step.undo(self.node, Deadline.after(_SECONDS))
-            except errors.EXPECTED as error:
-                cause = errors.explain(error)
-                log.error("cannot undo what a claim had", **earlier.claim.log_fields, error=cause)
-        self.ledger.remove(earlier.claim.uid, earlier.gpu_uuids)
+    def _retire(self, earlier: Record, new: Record) -> None:
+        """Its pods have ended, and the Go plugin got the unprepare. The sweep undoes the rest."""
+        needed = {(step.gpu_uuid, step.key) for step in new.steps if isinstance(step, GpuStep)}
+        steps = tuple(
+            step
+            for step in _changes(earlier)
+            if not (isinstance(step, GpuStep) and (step.gpu_uuid, step.key) in needed)
+        )
+        remains = ClaimRef(f"{earlier.claim.uid}-{secrets.token_hex(4)}")
+        with self.locks.hold(earlier.gpu_uuids, Deadline.after(_SECONDS)):
+            self.ledger.write(replace(earlier, claim=remains, steps=steps), prepared=False)
+            self.ledger.remove(earlier.claim.uid, earlier.gpu_uuids)
 
     def _adopt_earlier_daemons(self) -> None:
         """Only Deployments outlive a boot. The sweep undoes a record that is unfinished."""

@@ -45,8 +45,6 @@ class BindVfio(GpuStep, frozen=True, tag="vfio"):
         host, change = node.roots.host, self.change(node)
         if not self._folder(node).exists():
             raise PluginError(f"{self.address} is no longer on the bus; delete the pod")
-        if obstacle := function.obstacle(host, self.address):
-            raise PluginError(f"cannot pass {self.address} through: {obstacle}")
         if change is None:
             self._await_no_users(self._vfio_nodes(node), node, deadline)
         memo = change.memo if change else msgspec.json.encode(self._look(node, deadline)).decode()
@@ -69,7 +67,7 @@ class BindVfio(GpuStep, frozen=True, tag="vfio"):
         wanted = {self.address: Binding(NVIDIA_DRIVER)} | before.bindings
         # Unbinding would wait for the virtual machine, for ever.
         is_to_move = pci.driver(host, self.address) != wanted[self.address].driver
-        if is_to_move and (users := _users(self._vfio_nodes(node), node)):
+        if is_to_move and (users := self.tenants(node)):
             raise PassingError(f"{self.address} is still open in {users}; end that")
 
         def restore(drivers: Drivers) -> None:
@@ -81,6 +79,10 @@ class BindVfio(GpuStep, frozen=True, tag="vfio"):
         self._with_drivers(restore, node, deadline)
         if before.is_persistent and pci.driver(host, self.address) == NVIDIA_DRIVER:
             smi.set_persistence(node.roots.driver, self.address, on=True)
+
+    def tenants(self, node: Node) -> str:
+        """The processes that have it open through VFIO."""
+        return _users(self._vfio_nodes(node), node)
 
     def _look(self, node: Node, deadline: Deadline) -> _Before:
         def read(drivers: Drivers) -> dict[str, Binding]:
@@ -111,12 +113,15 @@ class BindVfio(GpuStep, frozen=True, tag="vfio"):
             if deadline.remaining() < 2 * _POLL_SECONDS:
                 raise PluginError(
                     f"cannot pass {self.address} through while it is open in {users}; "
-                    "end that, and keep monitors such as DCGM off the GPUs to be passed through"
+                    "end that, or if it is gpu-dra, look for another GPU on which NVML hangs"
                 )
             node.inventory.want_scan(urgent=False)  # Our own session may not have closed yet.
             time.sleep(_POLL_SECONDS)
 
     def _to_vfio(self, drivers: Drivers, deadline: Deadline) -> None:
+        # The plan has checked this too, but the wait since then may have been long.
+        if obstacle := function.obstacle(drivers.host_root, self.address):
+            raise PluginError(f"cannot pass {self.address} through: {obstacle}")
         for address in self._addresses(drivers):
             if not function.is_vfio_driver(pci.driver(drivers.host_root, address)):
                 driver = drivers.vfio_driver(address, deadline.remaining())

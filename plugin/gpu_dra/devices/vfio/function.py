@@ -17,6 +17,7 @@ PREFIX = "gpu-vfio-"
 VENDOR = "0x10de"
 NVIDIA_DRIVER = "nvidia"
 JOURNAL_KEY = "vfio"
+UNREAD = "NVML has not told of it yet"
 _GPU_CLASSES = ("0x0300", "0x0302")
 _BRIDGE_CLASS = "0x0604"
 _BARS = 6
@@ -91,7 +92,8 @@ def obstacle(host_root: Path, address: str) -> str | None:
             f"its IOMMU group also has {', '.join(strangers)}, which its tenant could reach; "
             "turn on ACS, or move the card to another slot"
         )
-    if (folder / "sriov_numvfs").exists() and pci.read(host_root, address, "sriov_numvfs") != "0":
+    # Not by sriov_numvfs, whose read waits for any bind or unbind that hangs.
+    if (folder / "virtfn0").is_symlink():
         return "it has virtual functions; write 0 to its sriov_numvfs"
     if driver not in (None, NVIDIA_DRIVER) and not is_vfio_driver(driver):
         return f"it is bound to {driver}; bind it to nvidia or vfio-pci"
@@ -124,7 +126,7 @@ def _gpus_among(host_root: Path, candidates: tuple[str, ...]) -> list[str]:
             if (
                 pci.read(host_root, address, "vendor") == VENDOR
                 and pci.read(host_root, address, "class").startswith(_GPU_CLASSES)
-                and not (host_root / pci.DEVICES / address / "physfn").exists()
+                and not (host_root / pci.DEVICES / address / "physfn").is_symlink()
             ):
                 found.append(address)
     return found

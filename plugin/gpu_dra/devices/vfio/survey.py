@@ -37,15 +37,13 @@ def with_functions(roster: Roster, scope: Scope) -> Roster:
 
 
 def _obstacle(found: Function, roster: Roster, scope: Scope) -> str | None:
-    """An earlier state of the GPU must not keep its claim from being prepared again."""
-    entry = next((e for e in roster.entries if e.pci_address == found.address), None)
-    is_away = any(gpu.pci_address == found.address for gpu in roster.away)
+    entry = dict(zip(roster.addresses, roster.entries, strict=False)).get(found.address)
     if found.address in scope.excluded:
         return "--exclude-gpus names it"
-    if not found.is_on_nvidia or is_away or lent([found.address], scope):
+    if not found.is_on_nvidia or found.address in roster.lent or lent([found.address], scope):
         return None
     if roster.problem:
         return roster.problem
     if not isinstance(entry, Gpu):
-        return entry.reason if entry else "NVML does not list it"
+        return entry.reason if entry and not entry.pending else function.UNREAD
     return "it is in MIG mode" if entry.layout.mode_is_foreign else None

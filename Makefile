@@ -34,8 +34,12 @@ format: $(READY)
 stubs: $(READY)
 	$(BIN)/python hack/stubs.py
 
+# With bytecode, as in the image. Only the pods rows need a kubelet, and only --plot matplotlib.
 benchmark: $(READY)
-	$(BIN)/python -m hack.cluster run --control-plane-only -- $(BIN)/python -m hack.benchmark $(ARGS)
+	$(BIN)/python -m compileall -q plugin cdi
+	$(if $(findstring --plot,$(ARGS)),$(BIN)/pip install --quiet --editable '.[plot]')
+	$(BIN)/python -m hack.cluster run $(if $(filter pods,$(ARGS)),,--control-plane-only) -- \
+		$(BIN)/python -m hack.benchmark $(ARGS)
 
 # Pins the newest versions that pyproject.toml allows.
 requirements: clean

@@ -1,7 +1,9 @@
 """Allocated claims in a namespace of the benchmark's own. It stands in for the scheduler."""
 
+import contextlib
 import itertools
 import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpu_dra import DRIVER_NAME
@@ -23,27 +25,43 @@ def gpu_config(sharing: Json) -> Json:
 
 class Claims:
     def __init__(self, api: Api, node_name: str) -> None:
-        self._api = api
+        self.api = api
         self._node_name = node_name
         self._own_slices = {"fieldSelector": pool.selector(node_name)}
-        self._namespace = f"benchmark-{uuid.uuid4().hex[:8]}"
-        self._path = f"{RESOURCE_API}/namespaces/{self._namespace}/resourceclaims"
+        self.namespace = f"benchmark-{uuid.uuid4().hex[:8]}"
+        self._path = f"{RESOURCE_API}/namespaces/{self.namespace}/resourceclaims"
         self._numbers = itertools.count()
         labels = {"resource.kubernetes.io/admin-access": "true"}
-        body = {"metadata": {"name": self._namespace, "labels": labels}}
+        body = {"metadata": {"name": self.namespace, "labels": labels}}
         api.request("POST", "/api/v1/namespaces", object, body=body)
 
     def close(self) -> None:
-        self._api.request("DELETE", f"/api/v1/namespaces/{self._namespace}", object)
+        self.api.request("DELETE", f"/api/v1/namespaces/{self.namespace}", object)
 
     def published_devices(self) -> list[str]:
-        slices = self._api.request("GET", pool.PATH, Json, query=self._own_slices)["items"]
-        if any(s["spec"]["pool"]["resourceSliceCount"] != len(slices) for s in slices):
-            return []
-        return sorted(device["name"] for s in slices for device in s["spec"].get("devices") or [])
+        slices = self.api.request("GET", pool.PATH, Json, query=self._own_slices)["items"]
+        return sorted(device["name"] for device in _whole_pool(slices))
+
+    @contextlib.contextmanager
+    def awaiting_slices(
+        self, are_right: Callable[[list[Json]], bool] = bool
+    ) -> Iterator[Callable[[], None]]:
+        """Gives a function that waits for such devices. Polling would take CPU from the plugin."""
+        with contextlib.ExitStack() as watching:
+            query, slices = self._own_slices | {"watch": "true"}, {}
+            events = watching.enter_context(self.api.watch(pool.PATH, Json, query, 30))
+
+            def wait() -> None:
+                for event in events:
+                    slices[event["object"]["metadata"]["name"]] = event["object"]
+                    if (devices := _whole_pool([*slices.values()])) and are_right(devices):
+                        return watching.close()
+                raise TimeoutError("the watch has ended")
+
+            yield wait
 
     def delete_slices(self) -> None:
-        self._api.request("DELETE", pool.PATH, object, query=self._own_slices)
+        self.api.request("DELETE", pool.PATH, object, query=self._own_slices)
 
     def allocate(
         self,
@@ -58,12 +76,21 @@ class Claims:
         admin = {"adminAccess": True} if admin_access else {}
         request = {"name": "gpu", "exactly": {"deviceClassName": DRIVER_NAME, **admin}}
         body = {"metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}}
-        claim = self._api.request("POST", self._path, Json, body=body)
+        claim = self.api.request("POST", self._path, Json, body=body)
         result: Json = {"request": "gpu", "driver": DRIVER_NAME, "pool": self._node_name, **admin}
         if share:
             result |= {"shareID": str(uuid.uuid4()), "consumedCapacity": {"memory": share}}
         config = [{"source": "FromClaim", **gpu_config(sharing)}] if sharing else []
         devices = {"results": [{**result, "device": device}], "config": config}
         claim["status"] = {"allocation": {"devices": devices}}
-        self._api.request("PUT", f"{self._path}/{name}/status", object, body=claim)
-        return ClaimRef(claim["metadata"]["uid"], self._namespace, name)
+        self.api.request("PUT", f"{self._path}/{name}/status", object, body=claim)
+        return ClaimRef(claim["metadata"]["uid"], self.namespace, name)
+
+
+def _whole_pool(slices: list[Json]) -> list[Json]:
+    """The devices, unless the pool is being written."""
+    pools = {
+        (s["spec"]["pool"]["generation"], s["spec"]["pool"]["resourceSliceCount"]) for s in slices
+    }
+    is_whole = [count for _, count in pools] == [len(slices)]
+    return [device for s in slices for device in s["spec"].get("devices") or [] if is_whole]

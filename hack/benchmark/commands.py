@@ -9,27 +9,32 @@ from pathlib import Path
 
 import yaml
 
-from gpu_dra.mock import kubelet
+from gpu_dra.mock import MockNode, kubelet
 from hack.benchmark import running, workload
 from hack.benchmark.calls import Calls, Figure
 from hack.benchmark.claims import Claims, gpu_config
 
 
-def measure(claims: Claims, mock_folder: str) -> Iterator[Figure]:
+def measure(claims: Claims) -> Iterator[Figure]:
     yield "--help (ms)", _milliseconds("--help")
     with (
-        running.plugin([running.GPU_DRA, "run", "--mock", mock_folder], claims) as plugin,
+        running.mock_node(8) as (node, command),
+        running.plugin(command, claims) as plugin,
         kubelet.Kubelet(plugin.dra_socket) as client,
     ):
-        place = (f"--kubelet-plugins-directory-path={plugin.plugins_folder}", "--mock", mock_folder)
-        yield "status with no claim (ms)", _milliseconds("status", *place)
+        yield "status with no claim (ms)", on_node(plugin, node, "status")
         count = workload.FULL_NODE
         Calls(client).prepare([claims.allocate("gpu-0", admin_access=True) for _ in range(count)])
-        yield f"status with {count} held (ms)", _milliseconds("status", *place)
-        yield f"status --json with {count} held (ms)", _milliseconds("status", "--json", *place)
+        yield f"status with {count} held (ms)", on_node(plugin, node, "status")
+        yield f"status --json with {count} held (ms)", on_node(plugin, node, "status", "--json")
         # It finds no kubelet here, and so it fails, after all of its checks.
-        yield f"doctor with {count} held (ms)", _milliseconds("doctor", *place, status=1)
+        yield f"doctor with {count} held (ms)", on_node(plugin, node, "doctor", status=1)
     yield from _validate()
+
+
+def on_node(plugin: running.Running, node: MockNode, *command: str, status: int = 0) -> float:
+    place = f"--kubelet-plugins-directory-path={plugin.plugins_folder}", f"--mock={node.folder}"
+    return _milliseconds(*command, *place, status=status)
 
 
 def _validate() -> Iterator[Figure]:

@@ -1,10 +1,9 @@
 """The MIG rows. They steer a mock node, so they are for gpu-dra alone."""
 
-import tempfile
 from collections.abc import Iterator
 from concurrent import futures
 
-from gpu_dra.mock import MockNode, kubelet
+from gpu_dra.mock import kubelet
 from hack.benchmark import running, workload
 from hack.benchmark.calls import Calls, Figure
 from hack.benchmark.claims import Claims
@@ -18,14 +17,13 @@ def measure(claims: Claims, idle_seconds: float) -> Iterator[Figure]:
     many = [claims.allocate(device) for device in small]
     on_idle_gpu = [claims.allocate(f"gpu-{_BUSY_GPUS}") for _ in range(_SINGLE_CALLS)]
     for kind in ("static", "dynamic"):
-        with tempfile.TemporaryDirectory() as folder:
-            node = MockNode.create(folder, {"h100": _BUSY_GPUS + 1})
+        with running.mock_node(_BUSY_GPUS + 1) as (node, command):
             for gpu in node.show()["gpus"]:
                 if kind == "static" and gpu["minor"] < _BUSY_GPUS:
                     node.mig(gpu["uuid"], *["1g.10gb"] * 7)
             gate = f"--feature-gates=DynamicMIG={kind == 'dynamic'}"
             with (
-                running.plugin([running.GPU_DRA, "run", "--mock", folder, gate], claims) as plugin,
+                running.plugin([*command, gate], claims) as plugin,
                 kubelet.Kubelet(plugin.dra_socket) as client,
             ):
                 calls, label = Calls(client), f"MIG, {kind}:"

@@ -1,9 +1,8 @@
-"""The rows for each way of sharing, and for `validate`. They are for gpu-dra alone."""
+"""The rows for each way of sharing. They are for gpu-dra alone."""
 
-import tempfile
 from collections.abc import Iterator
 
-from gpu_dra.mock import MockNode, kubelet
+from gpu_dra.mock import kubelet
 from gpu_dra.mock.plugin import MpsSupervisor
 from hack.benchmark import running, workload
 from hack.benchmark.calls import Calls, Figure
@@ -26,12 +25,10 @@ _WAYS = {
 
 
 def measure(claims: Claims) -> Iterator[Figure]:
-    flags = "--feature-gates=ConsumableShares=true", "--consumable-shares=memory"
-    with tempfile.TemporaryDirectory() as folder:
-        MockNode.create(folder, {"h100": _GPUS})
+    with running.mock_node(_GPUS) as (node, command):
         with (
-            running.plugin([running.GPU_DRA, "run", "--mock", folder, *flags], claims) as plugin,
-            MpsSupervisor(plugin.plugins_folder.parent, "--mock", folder) as supervisor,
+            running.plugin(command, claims, running.SHARES) as plugin,
+            MpsSupervisor(plugin.plugins_folder.parent, f"--mock={node.folder}") as supervisor,
             kubelet.Kubelet(plugin.dra_socket) as client,
         ):
             supervisor.wait_serving()

@@ -1,9 +1,8 @@
 """The rows for passthrough and for metadata, on a board with NVLink."""
 
-import tempfile
 from collections.abc import Iterator
 
-from gpu_dra.mock import MockNode, kubelet
+from gpu_dra.mock import kubelet
 from hack.benchmark import running
 from hack.benchmark.calls import Calls, Figure
 from hack.benchmark.claims import Claims
@@ -14,11 +13,9 @@ _WAYS = {"Metadata": ("DeviceMetadata", "gpu-"), "VFIO": ("PassthroughSupport", 
 
 def measure(claims: Claims) -> Iterator[Figure]:
     for way, (gate, prefix) in _WAYS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            MockNode.create(folder, board="nvswitch")
-            command = [running.GPU_DRA, "run", "--mock", folder, f"--feature-gates={gate}=true"]
+        with running.mock_node(board="nvswitch") as (_, command):
             with (
-                running.plugin(command, claims) as plugin,
+                running.plugin(command, claims, {"FEATURE_GATES": f"{gate}=true"}) as plugin,
                 kubelet.Kubelet(plugin.dra_socket) as client,
             ):
                 yield f"{way}: process start to slices published (ms)", plugin.start_milliseconds

@@ -3,20 +3,26 @@
 import contextlib
 import itertools
 import re
-import socket
-import struct
 import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpu_dra import listeners
 from gpu_dra.mock import kubelet
+from hack.benchmark import running
 from hack.benchmark.calls import Calls, Figure
 from hack.benchmark.claims import Claims
 
 # The kubelet's default limit of pods on a node.
 FULL_NODE = 110
 _SINGLE_CALLS = 50
+
+
+def start_and_measure(command: list[str], claims: Claims, idle_seconds: float) -> Iterator[Figure]:
+    with running.plugin(command, claims) as plugin:
+        yield "Process start to slices published (ms)", plugin.start_milliseconds
+        yield from measure(plugin.dra_socket, plugin.cdi_root, claims, idle_seconds)
 
 
 def measure(
@@ -49,21 +55,14 @@ def measure(
 
 
 def footprint(dra_socket: Path, client: kubelet.Kubelet, idle_seconds: float) -> Iterator[Figure]:
-    process = _process_folder(dra_socket)
-    yield "RSS afterwards (MiB)", _resident_kib(process) / 1024
+    process = Path(f"/proc/{listeners.process(dra_socket)}")
+    yield "Resident memory (MiB)", _resident_kib(process) / 1024
     if idle_seconds:
         yield "CPU when idle (% of a core)", _idle_percent(process, client, idle_seconds)
 
 
 def _cycled(devices: list[str], count: int) -> Iterator[str]:
     return itertools.islice(itertools.cycle(devices), count)
-
-
-def _process_folder(dra_socket: Path) -> Path:
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(str(dra_socket))
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return Path(f"/proc/{struct.unpack('iII', credentials)[0]}")
 
 
 def _resident_kib(process: Path) -> int:

@@ -5,7 +5,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from gpu_dra.devices import session
+from gpu_dra.devices.scan import session
 from gpu_dra.mock import MockNode
 from gpu_dra.mock.api_server import ApiServer
 from gpu_dra.mock.plugin import Plugin

@@ -13,7 +13,8 @@ from gpu_dra.claims.claim import Allocation, ClaimRef, Config, Result
 from gpu_dra.cli.core import Core
 from gpu_dra.cli.settings import Settings
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import offer, reading
+from gpu_dra.devices import offer
+from gpu_dra.devices.scan import reading
 from gpu_dra.errors import PassingError, PluginError
 from gpu_dra.locks import Locks
 

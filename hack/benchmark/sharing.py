@@ -25,23 +25,23 @@ _WAYS = {
 
 
 def measure(claims: Claims) -> Iterator[Figure]:
-    with running.mock_node(_GPUS) as (node, command):
-        with (
-            running.plugin(command, claims, running.SHARES) as plugin,
-            MpsSupervisor(plugin.plugins_folder.parent, f"--mock={node.folder}") as supervisor,
-            kubelet.Kubelet(plugin.dra_socket) as client,
-        ):
-            supervisor.wait_serving()
-            calls = Calls(client)
-            for way, (sharing, share, count) in _WAYS.items():
-                devices = (f"gpu-{n % _GPUS}" for n in range(count))
-                many = [claims.allocate(d, sharing=sharing, share=share) for d in devices]
-                prepare, unprepare = calls.one_by_one(many[:_SINGLE_CALLS])
-                yield f"{way}: one prepare (ms)", prepare
-                yield f"{way}: one unprepare (ms)", unprepare
-                yield f"{way}: {count} prepares at once (ms)", calls.prepare(many)
-                if share:
-                    late = [claims.allocate("gpu-0", sharing=sharing, share=share)] * _SINGLE_CALLS
-                    yield f"{way}: one prepare with {count} held (ms)", calls.one_by_one(late)[0]
-                yield f"{way}: {count} unprepares at once (ms)", calls.unprepare(many)
-            yield "Sharing: calls that failed and were sent again", calls.failures
+    with (
+        running.mock_node(_GPUS) as (node, command),
+        running.plugin(command, claims, running.SHARES) as plugin,
+        MpsSupervisor(plugin.plugins_folder.parent, f"--mock={node.folder}") as supervisor,
+        kubelet.Kubelet(plugin.dra_socket) as client,
+    ):
+        supervisor.wait_serving()
+        calls = Calls(client)
+        for way, (sharing, share, count) in _WAYS.items():
+            devices = (f"gpu-{n % _GPUS}" for n in range(count))
+            many = [claims.allocate(d, sharing=sharing, share=share) for d in devices]
+            prepare, unprepare = calls.one_by_one(many[:_SINGLE_CALLS])
+            yield f"{way}: one prepare (ms)", prepare
+            yield f"{way}: one unprepare (ms)", unprepare
+            yield f"{way}: {count} prepares at once (ms)", calls.prepare(many)
+            if share:
+                late = [claims.allocate("gpu-0", sharing=sharing, share=share)] * _SINGLE_CALLS
+                yield f"{way}: one prepare with {count} held (ms)", calls.one_by_one(late)[0]
+            yield f"{way}: {count} unprepares at once (ms)", calls.unprepare(many)
+        yield "Sharing: calls that failed and were sent again", calls.failures

@@ -16,9 +16,10 @@ from gpu_cdi import libraries
 from gpu_cdi.errors import CdiError
 from gpu_cdi.roots import Root
 from gpu_dra import nvml
-from gpu_dra.devices import allocatable, counters, reading
+from gpu_dra.devices import allocatable, counters
 from gpu_dra.devices.health import WELL
 from gpu_dra.devices.journal import Journal
+from gpu_dra.devices.scan import reading
 from gpu_dra.mock import MockNode
 from gpu_dra.mock.models import MODELS
 

@@ -2,21 +2,16 @@
 
 import collections
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpu_dra import quantity
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.claims.ledger import Ledger
-from gpu_dra.claims.record import Part
+from gpu_dra.claims.part import Part, Want
 from gpu_dra.devices.allocatable import gpu_name
 from gpu_dra.devices.layout import overlap
 from gpu_dra.errors import PluginError
-
-
-class Want(NamedTuple):
-    part: Part
-    capacity: Mapping[str, int]
 
 
 class _Hold(NamedTuple):

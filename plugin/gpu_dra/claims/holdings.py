@@ -3,13 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from gpu_dra.claims.inherit.steps import MpsDeployment
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.claims.record import Record
 from gpu_dra.devices.allocatable import type_of
 from gpu_dra.devices.gpu import Gpu
-from gpu_dra.devices.mps import JoinMps
-from gpu_dra.devices.time_slice import SetTimeSlice
 
 
 class Holding(NamedTuple):
@@ -32,15 +29,8 @@ class Holding(NamedTuple):
 
     @property
     def sharing(self) -> str | None:
-        for step in () if self.admin_access else self.record.steps:
-            match step:
-                case JoinMps() if any(target.name == self.device for target in step.targets):
-                    return "MPS"
-                case MpsDeployment() if self.device in step.devices:
-                    return "MPS"
-                case SetTimeSlice() if step.gpu_uuid == self.gpu_uuid:
-                    return f"time slice {step.value}"
-        return None
+        found = (step.sharing_of(self.device, self.gpu_uuid) for step in self.record.steps)
+        return None if self.admin_access else next(filter(None, found), None)
 
 
 def read(ledger: Ledger, gpus: Iterable[Gpu]) -> list[Holding]:

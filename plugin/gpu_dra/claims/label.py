@@ -6,7 +6,8 @@ import msgspec
 
 from gpu_dra import DRIVER_NAME
 from gpu_dra.claims.claim import ClaimRef
-from gpu_dra.claims.record import Grant, Part
+from gpu_dra.claims.part import Part
+from gpu_dra.claims.record import Grant
 from gpu_dra.devices.allocatable import gpu_name
 
 _CLAIM = f"{DRIVER_NAME}/claim"

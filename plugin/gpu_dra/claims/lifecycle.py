@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from gpu_dra import errors
 from gpu_dra.claims import plan
 from gpu_dra.claims.claim import Allocation, ClaimRef
+from gpu_dra.claims.demand import Demand
 from gpu_dra.claims.departures import ClaimSource, Departures
 from gpu_dra.claims.holders import HeldError, Holders
 from gpu_dra.claims.inherit import plan as inherited
@@ -80,7 +81,8 @@ class Lifecycle:
         if earlier and earlier.is_inherited:
             planned = inherited.again(claim, allocation, snapshot, site, earlier)
         else:
-            planned = plan.plan(claim, allocation, snapshot, site, earlier)
+            parts = earlier.parts if earlier else ()
+            planned = plan.plan(Demand.of(claim, allocation, snapshot, site, parts))
         if earlier:
             plan.check_unchanged(earlier, planned.record)
         else:

@@ -1,37 +1,29 @@
 """Works out what a claim needs. Nothing here touches the node."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpu_cdi.spec import NO_EDITS, Edits
+from gpu_cdi.spec import NO_EDITS
 from gpu_dra import DRIVER_NAME
-from gpu_dra.claims import label, metadata, passthrough, sharing, use
-from gpu_dra.claims.claim import Allocation, ClaimRef, Result
-from gpu_dra.claims.holders import Want
-from gpu_dra.claims.record import FORMAT_VERSION, Grant, Part, Record, RecordedStep, Share, in_order
-from gpu_dra.claims.use import Use
-from gpu_dra.devices import mig
-from gpu_dra.devices.allocatable import Allocatable
+from gpu_dra.claims import features, label
+from gpu_dra.claims.claim import Allocation, Result
+from gpu_dra.claims.demand import Demand, Given, Need
+from gpu_dra.claims.part import Want
+from gpu_dra.claims.record import FORMAT_VERSION, Grant, Record, RecordedStep, in_order
+from gpu_dra.devices.allocatable import Allocatable, type_of
 from gpu_dra.devices.claim_spec import SpecDevice, WriteSpec
-from gpu_dra.devices.metadata import WriteMetadata
-from gpu_dra.devices.snapshot import Snapshot
-from gpu_dra.devices.step import Site
-from gpu_dra.devices.target import Target
-from gpu_dra.devices.vfio.nodes import VfioTarget
+from gpu_dra.devices.step import FileStep
 from gpu_dra.errors import PluginError
 
-_Files = WriteSpec | WriteMetadata
 _Key = tuple[str, str | None]
-_Given = list[tuple[Result, Target | VfioTarget, str]]
-"""Each result with its device, and the UUID by which it is held."""
 
 
 class Plan(NamedTuple):
     record: Record
     devices: list[Allocatable]
-    """Those that must be healthy. Admin access gets at a faulty one, to diagnose it."""
+    """Those that must be healthy."""
     wants: list[Want]
     """What must be free."""
 
@@ -49,65 +41,42 @@ def own_part(allocation: Allocation, node_name: str) -> Allocation:
     return replace(allocation, results=tuple(here))
 
 
-def plan(
-    claim: ClaimRef,
-    allocation: Allocation,
-    snapshot: Snapshot,
-    site: Site,
-    earlier: Record | None = None,
-) -> Plan:
-    uses = use.of(allocation, snapshot, site.shares, earlier)
-    owned = [one for one in uses if not one.result.admin_access]
-    arranged = list(zip(owned, sharing.arrange(claim.uid, owned, site), strict=True))
-    passages = passthrough.of(allocation, snapshot, earlier)
-
-    devices = list({one.device.name: one.device for one in owned}.values())
-    steps: list[RecordedStep] = list(mig.steps(claim.uid, devices))
-    steps += (step for _, how in arranged for step in how.steps)
-    steps += (step for passage in passages for step in passage.steps(claim.uid))
-    wants = [_want(one, how.terms) for one, how in arranged]
-    parts = [want.part for want in wants if want.part.size or want.part.share]
-    for passage in passages:
-        devices += passage.devices
-        parts += passage.parts
-        wants += (Want(part, {}) for part in passage.parts)
-
-    edits = {_key(one.result): how.edits for one, how in arranged}
-    given: _Given = [(one.result, Target.of(one.device), one.device.gpu.uuid) for one in uses]
-    given += ((passage.result, passage.target, passage.uuid) for passage in passages)
-    in_spec = _spec_devices(given, edits)
-    if site.has_metadata:
-        steps.append(files := metadata.step(claim, allocation, snapshot, site.metadata_root))
-        for result in allocation.results:
-            mount = metadata.edits(files, claim, allocation, result.main_request)
-            device = in_spec[_key(result)]
-            in_spec[_key(result)] = replace(device, additions=device.additions + mount)
-
-    grants = tuple(Grant.of(r, uuid, in_spec[_key(r)].cdi_ids(claim.uid)) for r, _, uuid in given)
-    annotations = label.write(claim, grants, tuple(parts))
-    steps.append(WriteSpec(claim.uid, site.cdi_root, tuple(in_spec.values()), annotations))
+def plan(demand: Demand) -> Plan:
+    claim, needs = demand.claim, [need for of in features.NEEDS for need in of(demand)]
+    given = [(need.result, need.given) for need in needs if need.given]
+    in_spec, wants = _spec_devices(given, needs), list(_wants(given, needs))
+    grants = tuple(Grant.of(r, g.uuid, in_spec[_key(r)].cdi_ids(claim.uid)) for r, g in given)
+    parts = tuple(part for part, _ in wants if part.share or type_of(part.device) != "gpu")
+    annotations = label.write(claim, grants, parts)
+    spec = WriteSpec(claim.uid, demand.site.cdi_root, tuple(in_spec.values()), annotations)
+    steps = in_order([*(step for need in needs for step in need.steps), spec])
     held = tuple(dict.fromkeys(want.part.gpu_uuid for want in wants))
-    record = Record(FORMAT_VERSION, claim, held, grants, in_order(steps), tuple(parts))
-    return Plan(replace(record, pods=allocation.pods), devices, wants)
+    record = Record(FORMAT_VERSION, claim, held, grants, steps, parts, demand.allocation.pods)
+    return Plan(record, list({d.name: d for _, g in given for d in g.healthy}.values()), wants)
 
 
-def _spec_devices(given: _Given, edits: Mapping[_Key, Edits]) -> dict[_Key, SpecDevice]:
+def _spec_devices(
+    given: Sequence[tuple[Result, Given]], needs: Sequence[Need]
+) -> dict[_Key, SpecDevice]:
     found: dict[_Key, SpecDevice] = {}
-    for result, target, _ in given:
+    for result, one in given:
         # A device's first share has the Go plugin's name, which the kubelet keeps over a reboot.
         suffix = result.share_id if any(name == result.device for name, _ in found) else None
-        found.setdefault(
-            _key(result), SpecDevice(target, suffix, edits.get(_key(result), NO_EDITS))
-        )
+        found.setdefault(_key(result), SpecDevice(one.target, suffix))
+    for need in needs:
+        if need.edits is not NO_EDITS or need.additions is not NO_EDITS:
+            device = found[_key(need.result)]
+            edits, additions = device.edits + need.edits, device.additions + need.additions
+            found[_key(need.result)] = replace(device, edits=edits, additions=additions)
     return found
 
 
-def _want(one: Use, terms: str) -> Want:
-    gpu, slices, capacity = one.device.gpu, one.device.slices or range(0), dict(one.capacity)
-    if one.device.is_partitionable and gpu.memory_bytes:
-        capacity["memory"] = gpu.memory_bytes  # As it is published where counters are dropped.
-    share = Share(dict(one.amounts), dict(one.capacity), terms) if one.result.share_id else None
-    return Want(Part(gpu.uuid, one.device.name, slices.start, len(slices), share), capacity)
+def _wants(given: Sequence[tuple[Result, Given]], needs: Sequence[Need]) -> Iterator[Want]:
+    for result, one in given:
+        terms = ", ".join(need.terms for need in needs if need.terms and need.result is result)
+        for part, capacity in one.wants:
+            share = replace(part.share, terms=terms) if part.share and terms else part.share
+            yield Want(replace(part, share=share), capacity)
 
 
 def _key(result: Result) -> _Key:
@@ -126,12 +95,11 @@ def check_unchanged(prepared: Record, planned: Record) -> None:
 
 def outdated_steps(prepared: Record, planned: Record) -> list[RecordedStep]:
     """Those that changed settings have replaced. A rebuilt record's steps are only a guess."""
-    # Files are replaced in one go, as a container may be restarting.
-    files = {step.file for step in planned.steps if isinstance(step, _Files)}
+    files = {step.file for step in planned.steps if isinstance(step, FileStep)}
     return [
         step
         for step in reversed(prepared.steps if prepared.grants else ())
-        if step not in planned.steps and not (isinstance(step, _Files) and step.file in files)
+        if step not in planned.steps and not (isinstance(step, FileStep) and step.file in files)
     ]
 
 

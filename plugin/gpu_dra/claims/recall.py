@@ -7,11 +7,11 @@ import msgspec
 
 from gpu_dra import errors, log
 from gpu_dra.claims import label
+from gpu_dra.claims.features.metadata import WriteMetadata
 from gpu_dra.claims.ledger import DamagedError, Ledger
 from gpu_dra.claims.record import FORMAT_VERSION, Record, RecordedStep, in_order
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.devices.journal import Journal
-from gpu_dra.devices.metadata import WriteMetadata
 from gpu_dra.devices.step import Site
 from gpu_dra.events import Events
 

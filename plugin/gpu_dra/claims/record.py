@@ -5,38 +5,25 @@ from collections.abc import Iterable
 
 import msgspec
 
+from gpu_dra.claims import features
 from gpu_dra.claims.claim import ClaimRef, Result
 from gpu_dra.claims.inherit.steps import InCheckpoint, MpsDeployment
+from gpu_dra.claims.part import Part
 from gpu_dra.devices.claim_spec import WriteSpec
-from gpu_dra.devices.compute_mode import SetComputeMode
-from gpu_dra.devices.metadata import WriteMetadata
-from gpu_dra.devices.mig import EnableMig, MakeInstance
-from gpu_dra.devices.mps import JoinMps
-from gpu_dra.devices.time_slice import SetTimeSlice
-from gpu_dra.devices.vfio.bind import BindVfio
+from gpu_dra.devices.step import Step
 
 FORMAT_VERSION = 1
 
 # Every kind of step, in the order in which they are applied. The `kind` field tells them apart.
-RecordedStep = (
-    InCheckpoint
-    | EnableMig
-    | MakeInstance
-    | SetComputeMode
-    | SetTimeSlice
-    | JoinMps
-    | MpsDeployment
-    | BindVfio
-    | WriteMetadata
-    | WriteSpec
-)
+RecordedStep = InCheckpoint | features.Steps | MpsDeployment | WriteSpec
+_ORDER = typing.get_args(RecordedStep)
 
 
-def in_order(steps: Iterable[RecordedStep]) -> tuple[RecordedStep, ...]:
+def in_order(steps: Iterable[Step]) -> tuple[RecordedStep, ...]:
     """Each once."""
-    kinds = typing.get_args(RecordedStep)
     unique = {msgspec.json.encode(step): step for step in steps}.values()  # Not all can be hashed.
-    return tuple(sorted(unique, key=lambda step: kinds.index(type(step))))
+    ordered = sorted(unique, key=lambda step: _ORDER.index(type(step)))
+    return typing.cast(tuple[RecordedStep, ...], tuple(ordered))
 
 
 class Grant(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -54,29 +41,6 @@ class Grant(msgspec.Struct, frozen=True, omit_defaults=True):
         # The kubelet matches a container's request against this, and strips nothing.
         request, is_admin = result.main_request, bool(result.admin_access)
         return cls(request, result.device, gpu_uuid, is_admin, cdi_ids, result.share_id)
-
-
-class Share(msgspec.Struct, frozen=True):
-    amounts: dict[str, int]
-    capacity: dict[str, int]
-    """As at the first prepare, so that no change of the settings moves the share's limits."""
-    terms: str
-    """How the device is set up. All its shares must agree on it."""
-
-
-class Part(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What a claim holds of a GPU."""
-
-    gpu_uuid: str
-    device: str
-    start: int = 0
-    size: int = 0
-    """In memory slices, and 0 for the whole GPU."""
-    share: Share | None = None
-
-    @property
-    def slices(self) -> range | None:
-        return range(self.start, self.start + self.size) if self.size else None
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -8,6 +8,7 @@ from gpu_dra import errors, log
 from gpu_dra.boot import Boot
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.claims.drift import Drift
+from gpu_dra.claims.features.passthrough import BindVfio
 from gpu_dra.claims.kubelet_state import KubeletState
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.claims.lifecycle import UNDO_SECONDS, Lifecycle
@@ -15,7 +16,6 @@ from gpu_dra.claims.record import Record
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import claim_spec
 from gpu_dra.devices.vfio import function
-from gpu_dra.devices.vfio.bind import BindVfio
 from gpu_dra.errors import PassingError
 from gpu_dra.events import Events
 

@@ -6,7 +6,7 @@ from gpu_dra.cli.settings import Settings
 from gpu_dra.devices import pci
 from gpu_dra.devices.gpu import Gpu
 from gpu_dra.devices.health import Health
-from gpu_dra.devices.health_store import HealthStore
+from gpu_dra.devices.scan.health_store import HealthStore
 from gpu_dra.errors import PluginError
 from gpu_dra.events import Events
 from gpu_dra.locks import Locks

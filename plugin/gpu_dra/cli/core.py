@@ -18,22 +18,24 @@ from gpu_dra.claims.sweep import Sweep
 from gpu_dra.cli import gates
 from gpu_dra.cli.settings import Settings
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import hook, lane, mps, offer
+from gpu_dra.devices import hook, offer
 from gpu_dra.devices.checks import Checks
 from gpu_dra.devices.device_plugin import DevicePlugin
 from gpu_dra.devices.driver_spec import DriverSpec
 from gpu_dra.devices.hardware import Hardware
-from gpu_dra.devices.health_store import HealthStore
 from gpu_dra.devices.inventory import Inventory
 from gpu_dra.devices.journal import Journal
-from gpu_dra.devices.monitor import Monitor, Policy
-from gpu_dra.devices.reading import Reading, Scope
-from gpu_dra.devices.session import Session
+from gpu_dra.devices.scan import lane
+from gpu_dra.devices.scan.health_store import HealthStore
+from gpu_dra.devices.scan.monitor import Monitor, Policy
+from gpu_dra.devices.scan.reading import Reading, Scope
+from gpu_dra.devices.scan.session import Session
+from gpu_dra.devices.scan.survey import Surveyor
 from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.devices.step import Node, Site
-from gpu_dra.devices.survey import Surveyor
 from gpu_dra.events import Events
 from gpu_dra.locks import Locks
+from gpu_dra.mps import health as mps
 
 
 class Core:

@@ -14,8 +14,8 @@ import msgspec
 from gpu_cdi import libraries
 from gpu_dra import errors, nvml
 from gpu_dra.cli.machine import Machine
-from gpu_dra.devices import lane, reading
-from gpu_dra.devices.reading import Failed, Reading, Scope
+from gpu_dra.devices.scan import lane, reading
+from gpu_dra.devices.scan.reading import Failed, Reading, Scope
 
 _Question = tuple[Machine, Scope, int]
 

@@ -14,13 +14,14 @@ from gpu_dra.claims.kubelet_state import KubeletState, Listed
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.cli import standby
 from gpu_dra.cli.settings import Settings
-from gpu_dra.devices import allocatable, mps
+from gpu_dra.devices import allocatable
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.devices.device_plugin import DevicePlugin
 from gpu_dra.devices.gpu import Withheld
-from gpu_dra.devices.health_store import StoredHealth
-from gpu_dra.devices.roster import Roster
+from gpu_dra.devices.scan.health_store import StoredHealth
+from gpu_dra.devices.scan.roster import Roster
 from gpu_dra.kubelet.sockets import Presence
+from gpu_dra.mps import health as mps
 
 
 class Claim(msgspec.Struct, rename="camel"):

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from gpu_dra.background import side_by_side
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import reading
 from gpu_dra.devices.allocatable import Allocatable
 from gpu_dra.devices.device_plugin import DevicePlugin
 from gpu_dra.devices.hardware import Hardware, LostError
 from gpu_dra.devices.health import WELL, Health
-from gpu_dra.devices.health_store import HealthStore
 from gpu_dra.devices.inventory import Inventory
 from gpu_dra.devices.journal import Journal
-from gpu_dra.devices.session import Session
+from gpu_dra.devices.scan import reading
+from gpu_dra.devices.scan.health_store import HealthStore
+from gpu_dra.devices.scan.session import Session
 from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.errors import PassingError, PluginError
 

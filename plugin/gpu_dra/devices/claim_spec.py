@@ -7,7 +7,7 @@ from gpu_cdi.spec import NO_EDITS, Device, Edits, Spec
 from gpu_dra import DRIVER_NAME
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import driver_spec, layout
-from gpu_dra.devices.step import Node, Step
+from gpu_dra.devices.step import FileStep, Node
 from gpu_dra.devices.target import Target
 from gpu_dra.devices.vfio.nodes import VfioTarget
 from gpu_dra.errors import PluginError
@@ -52,7 +52,7 @@ class _Annotated(msgspec.Struct):
     annotations: dict[str, str] = {}
 
 
-class WriteSpec(Step, frozen=True, tag="spec"):
+class WriteSpec(FileStep, frozen=True, tag="spec"):
     cdi_root: str
     """Recorded, so that the undo finds the file after the flag has changed."""
     devices: tuple[SpecDevice, ...] = ()

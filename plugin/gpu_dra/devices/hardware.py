@@ -9,8 +9,8 @@ from gpu_dra import nvml
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices.inventory import Inventory
 from gpu_dra.devices.layout import overlap
-from gpu_dra.devices.session import RenewingError, Session
-from gpu_dra.devices.survey import Surveyor
+from gpu_dra.devices.scan.session import RenewingError, Session
+from gpu_dra.devices.scan.survey import Surveyor
 from gpu_dra.errors import PassingError, PluginError
 
 T = TypeVar("T")

@@ -67,6 +67,18 @@ class Step(msgspec.Struct, frozen=True, tag_field="kind"):
     def undo(self, node: Node, deadline: Deadline) -> None:
         """Raise if anything remains. The claim, the GPU and the API server may all be gone."""
 
+    def sharing_of(self, device: str, gpu_uuid: str) -> str | None:
+        """For people: how this step has the device shared."""
+        return None
+
+
+class FileStep(Step, frozen=True):
+    """It replaces an earlier step's file in one go, as a container may be restarting."""
+
+    @property
+    @abc.abstractmethod
+    def file(self) -> str: ...
+
 
 class GpuStep(Step, frozen=True):
     """A change to a GPU that several claims may need. The last of them reverts it."""

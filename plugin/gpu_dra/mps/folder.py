@@ -18,11 +18,14 @@ from typing import Self, TypeVar
 import msgspec
 
 from gpu_cdi import atomic
+from gpu_cdi.spec import Edits, Mount
 from gpu_dra.mps import mounts
 
 T = TypeVar("T")
 
 ID = re.compile(r"[0-9a-f]{16}")
+_CLIENT_PIPE = "/tmp/nvidia-mps"
+_WRITABLE = ("rw", "nosuid", "nodev", "bind")
 
 
 class Settings(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -71,6 +74,14 @@ class DaemonFolder:
     @property
     def lock(self) -> Path:
         return self.path / "running"
+
+    @property
+    def client_edits(self) -> Edits:
+        sources = {_CLIENT_PIPE: self.pipe, "/dev/shm": self.shm}
+        return Edits(
+            env=(f"CUDA_MPS_PIPE_DIRECTORY={_CLIENT_PIPE}",),
+            mounts=tuple(Mount(str(source), path, _WRITABLE) for path, source in sources.items()),
+        )
 
     def wish(self) -> Wish | None:
         return self._read("wish.json", Wish)

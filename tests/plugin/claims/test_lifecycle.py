@@ -6,7 +6,7 @@ import pytest
 
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import reading
+from gpu_dra.devices.scan import reading
 from gpu_dra.errors import PluginError
 from gpu_dra.mock import MockNode
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from gpu_cdi.roots import Root
+from gpu_dra.claims.features import mps as step
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import mps as step
 from gpu_dra.errors import PluginError
 from gpu_dra.mock.plugin import MpsSupervisor, wait_for
 from gpu_dra.mps import keeper

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from gpu_dra.claims import plan
 from gpu_dra.claims.claim import Allocation, ClaimRef, Config
-from gpu_dra.devices.mps import JoinMps
-from gpu_dra.devices.time_slice import INTERVALS, SetTimeSlice
+from gpu_dra.claims.demand import Demand
+from gpu_dra.claims.features.mps import JoinMps
+from gpu_dra.claims.features.time_slice import INTERVALS, SetTimeSlice
 from gpu_dra.errors import PluginError
 from gpu_dra.mps.folder import Settings
 from tests.rig import NODE_NAME, result
@@ -23,7 +24,9 @@ def planned(rig):
     def planned(*results, config=()):
         configs = msgspec.convert(config, tuple[Config, ...])
         allocation = plan.own_part(Allocation(results, configs), NODE_NAME)
-        return plan.plan(ClaimRef("u1"), allocation, rig.snapshot, rig.lifecycle.node.site).record
+        return plan.plan(
+            Demand.of(ClaimRef("u1"), allocation, rig.snapshot, rig.lifecycle.node.site)
+        ).record
 
     return planned
 
@@ -139,7 +142,7 @@ def test_multi_user_is_refused_before_volta(rig):
     allocation = Allocation((result("gpu-0"),), (msgspec.convert(mps(multi_user=True), Config),))
     snapshot = dataclasses.replace(rig.snapshot, found=(pascal,))
     with pytest.raises(PluginError, match="multiUser: gpu-0 is older than Volta"):
-        plan.plan(ClaimRef("u1"), allocation, snapshot, rig.lifecycle.node.site)
+        plan.plan(Demand.of(ClaimRef("u1"), allocation, snapshot, rig.lifecycle.node.site))
 
 
 def test_a_request_that_would_need_two_daemons_is_refused(planned):

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from gpu_dra import errors
 from gpu_dra.claims.claim import Allocation, ClaimRef
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import session
+from gpu_dra.devices.scan import session
 from gpu_dra.devices.shares import Shares
 from gpu_dra.mock import MockNode
 from gpu_dra.mock.plugin import wait_for

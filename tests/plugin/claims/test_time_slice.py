@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
+from gpu_dra.claims.features import time_slice as step
 from gpu_dra.devices import smi
-from gpu_dra.devices import time_slice as step
 from gpu_dra.devices.shares import Shares
 from gpu_dra.errors import PluginError
 from tests import mig

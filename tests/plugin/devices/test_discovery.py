@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from gpu_dra.devices import exclusion, lane, session, survey
-from gpu_dra.devices.reading import Failed
+from gpu_dra.devices import exclusion
+from gpu_dra.devices.scan import lane, session, survey
+from gpu_dra.devices.scan.reading import Failed
 from gpu_dra.errors import PluginError
 from gpu_dra.mock.plugin import wait_for
 

@@ -5,7 +5,8 @@ import msgspec
 import pytest
 
 from gpu_dra.cluster import pool
-from gpu_dra.devices import offer, topology
+from gpu_dra.devices import offer
+from gpu_dra.devices.scan import topology
 from gpu_dra.devices.shares import Shares
 from gpu_dra.mock import MockNode, slice_rules
 from gpu_dra.mock.plugin import wait_for

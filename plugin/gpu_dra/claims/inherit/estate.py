@@ -5,20 +5,22 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 
-from gpu_dra.claims import config, precedence, sharing, use
+from gpu_dra.claims import config, demand, precedence
 from gpu_dra.claims.claim import ClaimRef, Result
+from gpu_dra.claims.demand import Need
+from gpu_dra.claims.features import time_slice
+from gpu_dra.claims.features.mig import EnableMig, MakeInstance
+from gpu_dra.claims.features.passthrough import BindVfio
 from gpu_dra.claims.inherit import plan
 from gpu_dra.claims.inherit.checkpoint import Entry
 from gpu_dra.claims.inherit.steps import MpsDeployment
-from gpu_dra.claims.record import FORMAT_VERSION, Part, Record, RecordedStep, Share, in_order
-from gpu_dra.claims.sharing import Arrangement
+from gpu_dra.claims.part import NO_TERMS, Part, Share
+from gpu_dra.claims.record import FORMAT_VERSION, Record, RecordedStep, in_order
 from gpu_dra.devices import compute_mode, layout
 from gpu_dra.devices.allocatable import gpu_name, type_of
 from gpu_dra.devices.compute_mode import SetComputeMode
-from gpu_dra.devices.mig import EnableMig, MakeInstance
 from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.devices.vfio import function
-from gpu_dra.devices.vfio.bind import BindVfio
 from gpu_dra.errors import PluginError
 
 _PLACE = re.compile(r"-mig-.*-(\d+)-(\d+)")
@@ -42,7 +44,7 @@ class Estate:
         uuids = {result.device: self._gpu_uuid(result.device) for result in results}
         owned = [result for result in results if not result.admin_access]
         parts = [_part(r.device, uuids[r.device], self.snapshot, self._share(r)) for r in owned]
-        steps = [step for result in owned for step in self._arrangement(result).steps]
+        steps = [step for result in owned for step in self._need(result).steps]
         steps += (step for one in parts for step in self._partitioning(one))
         steps += (
             BindVfio(self.claim.uid, one.gpu_uuid, address)
@@ -77,25 +79,25 @@ class Estate:
         return self.entry.gpu_uuids.get(device) or uuids.get(gpu_name(device), "")
 
     def _share(self, result: Result) -> Share | None:
-        terms = self._arrangement(result).terms
-        return Share(use.amounts(result), {}, terms) if result.share_id else None
+        terms = self._need(result).terms or NO_TERMS
+        return Share(demand.amounts(result), {}, terms) if result.share_id else None
 
-    def _arrangement(self, result: Result) -> Arrangement:
+    def _need(self, result: Result) -> Need:
         uid, uuid, wish = self.claim.uid, self._gpu_uuid(result.device), self._sharing(result)
         if type_of(result.device) != "gpu":
-            return Arrangement()
+            return Need(result)
         in_group = any(result.device in daemon.devices for daemon in self.daemons)
         if in_group or (
             self.daemons and (self.entry.is_guess or (wish and wish.strategy == "MPS"))
         ):
-            return Arrangement((SetComputeMode(uid, uuid, compute_mode.EXCLUSIVE),), terms="MPS")
+            return Need(result, (SetComputeMode(uid, uuid, compute_mode.EXCLUSIVE),), terms="MPS")
         # A prepare that did not finish may have failed because the GPU has no time slice.
         if self.entry.is_complete and isinstance(wish, config.GpuSharing) and wish.interval:
-            return sharing.with_time_slice(uid, uuid, wish.interval)
+            return time_slice.need(uid, result, uuid, wish.interval)
         groups = (group for group in self.entry.groups if group.config_state.time_slice)
         if any(result.device in group.names for group in groups):
-            return sharing.with_time_slice(uid, uuid, "Default")
-        return Arrangement()
+            return time_slice.need(uid, result, uuid, "Default")
+        return Need(result)
 
     def _sharing(self, result: Result) -> config.MigSharing | None:
         with contextlib.suppress(PluginError):

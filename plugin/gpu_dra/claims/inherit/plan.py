@@ -8,12 +8,13 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from gpu_cdi.spec import NO_EDITS
-from gpu_dra.claims import label, passthrough
+from gpu_dra.claims import label
 from gpu_dra.claims.claim import Allocation, ClaimRef, Result
-from gpu_dra.claims.holders import Want
+from gpu_dra.claims.features import passthrough
 from gpu_dra.claims.inherit.steps import MpsDeployment
+from gpu_dra.claims.part import Part, Want
 from gpu_dra.claims.plan import Plan
-from gpu_dra.claims.record import Grant, Part, Record
+from gpu_dra.claims.record import Grant, Record
 from gpu_dra.devices import claim_spec
 from gpu_dra.devices.claim_spec import SpecDevice, WriteSpec
 from gpu_dra.devices.snapshot import Snapshot
@@ -32,7 +33,7 @@ def again(
     claim: ClaimRef, allocation: Allocation, snapshot: Snapshot, site: Site, earlier: Record
 ) -> Plan:
     """For a repeated prepare."""
-    passed = {p.result.device: p for p in passthrough.of(allocation, snapshot, earlier)}
+    passed = {r.device: g for r, g in passthrough.passages(allocation, snapshot, earlier.parts)}
     names = {result.device for result in allocation.results} - passed.keys()
     devices = {name: snapshot.device(name) for name in names}
     uuids = {n: d.gpu.uuid for n, d in devices.items()} | {n: p.uuid for n, p in passed.items()}

@@ -9,7 +9,6 @@ from gpu_cdi.spec import Edits
 from gpu_dra import DRIVER_NAME, listeners, log
 from gpu_dra.claims.inherit import checkpoint
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import mps
 from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.devices.step import Node, Step
 from gpu_dra.errors import PassingError, PluginError
@@ -54,7 +53,10 @@ class MpsDeployment(Step, frozen=True, tag="go-mps"):
 
     @property
     def edits(self) -> Edits:
-        return mps.client_edits(self._folder)
+        return self._folder.client_edits
+
+    def sharing_of(self, device: str, gpu_uuid: str) -> str | None:
+        return "MPS" if device in self.devices else None
 
     def apply(self, node: Node, deadline: Deadline) -> None:
         if not self._is_running():

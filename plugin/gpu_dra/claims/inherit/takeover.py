@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from gpu_cdi import atomic
 from gpu_dra import errors, log
 from gpu_dra.claims.claim import UID, Allocation, ClaimRef
+from gpu_dra.claims.features.mig import MakeInstance
 from gpu_dra.claims.inherit import checkpoint, plan
 from gpu_dra.claims.inherit.checkpoint import Checkpoint, Entry
 from gpu_dra.claims.inherit.estate import Estate
@@ -25,7 +26,6 @@ from gpu_dra.claims.record import FORMAT_VERSION, Record, RecordedStep, in_order
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import claim_spec
 from gpu_dra.devices.claim_spec import WriteSpec
-from gpu_dra.devices.mig import MakeInstance
 from gpu_dra.devices.step import GpuStep, Node
 from gpu_dra.devices.vfio import function
 from gpu_dra.events import Events

@@ -12,7 +12,7 @@ from gpu_dra.cli.doctor import processes
 from gpu_dra.cli.doctor.finding import Finding, fail, ok, warn
 from gpu_dra.cli.settings import Settings
 from gpu_dra.devices.device_plugin import DevicePlugin
-from gpu_dra.devices.health_store import StoredHealth
+from gpu_dra.devices.scan.health_store import StoredHealth
 from gpu_dra.kubelet.sockets import Presence, Sockets
 from gpu_dra.mps import protocol
 

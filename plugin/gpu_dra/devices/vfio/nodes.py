@@ -11,12 +11,12 @@ from gpu_dra.errors import PluginError
 
 class VfioTarget(msgspec.Struct, frozen=True, tag="vfio", omit_defaults=True):
     name: str
-    address: str
+    pci_address: str
     prefers_iommufd: bool = False
     has_api_device: bool = False
 
     def edits(self, host_root: Path) -> Edits:
-        group, own = of(host_root, self.address)
+        group, own = of(host_root, self.pci_address)
         is_iommufd = self.prefers_iommufd and own and (host_root / "dev/iommu").exists()
         if (chosen := own if is_iommufd else group) is None:
             raise PluginError(

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from gpu_dra.devices import pci
 from gpu_dra.devices.gpu import Gpu
-from gpu_dra.devices.reading import Scope
-from gpu_dra.devices.roster import Roster
+from gpu_dra.devices.scan.reading import Scope
+from gpu_dra.devices.scan.roster import Roster
 from gpu_dra.devices.vfio import function
 from gpu_dra.devices.vfio.function import Function
 

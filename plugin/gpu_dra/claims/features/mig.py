@@ -1,21 +1,22 @@
-"""The steps that make a MIG partition on demand."""
+"""Makes MIG partitions on demand."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from gpu_dra import nvml
+from gpu_dra.claims.demand import Demand, Need
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import layout
-from gpu_dra.devices.allocatable import Allocatable
 from gpu_dra.devices.step import GpuStep, Node
 from gpu_dra.errors import PassingError, PluginError
 
 
-def steps(claim_uid: str, devices: Sequence[Allocatable]) -> Iterator["EnableMig | MakeInstance"]:
-    for device in devices:
+def needs(demand: Demand) -> Iterator[Need]:
+    uid = demand.claim.uid
+    for result, device, *_ in demand.owned:
         if device.is_on_demand and (part := device.partition):
             uuid, profile = device.gpu.uuid, part.profile
-            yield EnableMig(claim_uid, uuid)
-            yield MakeInstance(claim_uid, uuid, device.name, profile.id, part.start, profile.size)
+            instance = MakeInstance(uid, uuid, device.name, profile.id, part.start, profile.size)
+            yield Need(result, (EnableMig(uid, uuid), instance))
 
 
 class EnableMig(GpuStep, frozen=True, tag="mig-mode"):

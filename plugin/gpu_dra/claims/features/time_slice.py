@@ -1,14 +1,33 @@
-"""The step that sets a whole GPU's time slice. NVML has no public call for it."""
+"""Sets a whole GPU's time slice. NVML has no public call for it."""
 
 import re
+from collections.abc import Iterator
 from typing import ClassVar
 
+from gpu_dra.claims.claim import Result
+from gpu_dra.claims.config import GpuSharing
+from gpu_dra.claims.demand import Demand, Need
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import smi
+from gpu_dra.devices import compute_mode, smi
 from gpu_dra.devices.step import Node, Setting
 from gpu_dra.errors import PluginError
 
 INTERVALS = ("Default", "Short", "Medium", "Long")
+
+
+def needs(demand: Demand) -> Iterator[Need]:
+    for use in demand.uses:
+        # A partition has no time slice of its own.
+        if isinstance(sharing := use.sharing, GpuSharing) and sharing.interval:
+            yield need(demand.claim.uid, use.result, use.device.gpu.uuid, sharing.interval)
+
+
+def need(claim_uid: str, result: Result, gpu_uuid: str, interval: str) -> Need:
+    steps = (
+        compute_mode.SetComputeMode(claim_uid, gpu_uuid, compute_mode.DEFAULT),
+        SetTimeSlice(claim_uid, gpu_uuid, interval),
+    )
+    return Need(result, steps, terms="" if interval == "Default" else f"time slice {interval}")
 
 
 class SetTimeSlice(Setting, frozen=True, tag="time-slice"):
@@ -17,6 +36,9 @@ class SetTimeSlice(Setting, frozen=True, tag="time-slice"):
     @property
     def key(self) -> str:
         return "time-slice"
+
+    def sharing_of(self, device: str, gpu_uuid: str) -> str | None:
+        return f"time slice {self.value}" if gpu_uuid == self.gpu_uuid else None
 
     def read(self, node: Node, deadline: Deadline) -> str:
         listing = self._policy(node, deadline, "--list")

@@ -8,11 +8,11 @@ from typing import TypeVar
 
 from gpu_dra import log, nvml
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import lane, reading
 from gpu_dra.devices.gpu import Gpu
-from gpu_dra.devices.lane import Lane
-from gpu_dra.devices.reading import Answered, Failed, Reading, Scope
-from gpu_dra.devices.session import Session
+from gpu_dra.devices.scan import lane, reading
+from gpu_dra.devices.scan.lane import Lane
+from gpu_dra.devices.scan.reading import Answered, Failed, Reading, Scope
+from gpu_dra.devices.scan.session import Session
 from gpu_dra.errors import PluginError
 
 T = TypeVar("T")

@@ -11,16 +11,16 @@ from msgspec.structs import replace
 
 from gpu_dra import errors, log, nvml
 from gpu_dra.deadline import Deadline
-from gpu_dra.devices import changes, lane, pci, topology, xids
+from gpu_dra.devices import pci, xids
 from gpu_dra.devices.gpu import Gpu, Withheld
 from gpu_dra.devices.health import Fault, now
-from gpu_dra.devices.health_store import HealthStore
 from gpu_dra.devices.inventory import Inventory
-from gpu_dra.devices.reading import Answered, Failed, Reading, Scope
-from gpu_dra.devices.session import Session
+from gpu_dra.devices.scan import changes, lane, topology, vfio
+from gpu_dra.devices.scan.health_store import HealthStore
+from gpu_dra.devices.scan.reading import Answered, Failed, Reading, Scope
+from gpu_dra.devices.scan.session import Session
+from gpu_dra.devices.scan.survey import Surveyor
 from gpu_dra.devices.snapshot import Snapshot
-from gpu_dra.devices.survey import Surveyor
-from gpu_dra.devices.vfio import survey as vfio
 from gpu_dra.errors import PassingError, PluginError
 
 _AFTER_XID_SECONDS = 0.5

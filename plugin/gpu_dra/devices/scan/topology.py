@@ -10,8 +10,8 @@ from concurrent import futures
 
 from gpu_dra import nvml
 from gpu_dra.devices.gpu import Gpu
-from gpu_dra.devices.lane import Lane
-from gpu_dra.devices.session import Session
+from gpu_dra.devices.scan.lane import Lane
+from gpu_dra.devices.scan.session import Session
 from gpu_dra.errors import PluginError
 
 Link = tuple[str, str]

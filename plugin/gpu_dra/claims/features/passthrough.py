@@ -1,19 +1,26 @@
-"""The step that takes a GPU from NVIDIA's driver and gives it to VFIO.
+"""Takes a GPU from NVIDIA's driver and gives it to VFIO.
 
 While the step is in the journal, scans leave the GPU alone and the NVML session does not have it.
 """
 
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
 from gpu_dra import background, nvml
+from gpu_dra.claims import precedence
+from gpu_dra.claims.claim import Allocation, Result
+from gpu_dra.claims.config import Iommu, VfioDeviceConfig
+from gpu_dra.claims.demand import Demand, Given, Need
+from gpu_dra.claims.part import Part, Want
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import pci, smi
+from gpu_dra.devices.allocatable import Allocatable
+from gpu_dra.devices.snapshot import Snapshot
 from gpu_dra.devices.step import GpuStep, Node
 from gpu_dra.devices.vfio import function, nodes
 from gpu_dra.devices.vfio.drivers import Binding, Drivers
@@ -23,6 +30,44 @@ from gpu_dra.errors import PassingError, PluginError
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.1
+
+
+def needs(demand: Demand) -> Iterator[Need]:
+    for result, given in passages(demand.allocation, demand.snapshot, demand.earlier):
+        bind = BindVfio(demand.claim.uid, given.uuid, given.target.pci_address)
+        yield Need(result, () if result.admin_access else (bind,), given)
+
+
+def passages(
+    allocation: Allocation, snapshot: Snapshot, earlier: Sequence[Part]
+) -> Iterator[tuple[Result, Given]]:
+    for result in (result for result in allocation.results if function.is_named(result.device)):
+        found = snapshot.function(result.device)
+        entry = precedence.winner(precedence.decode_all(allocation), result)
+        iommu = Iommu()
+        if entry and isinstance(entry.config, VfioDeviceConfig):
+            iommu = entry.config.iommu or iommu
+        prefers_iommufd, api = iommu.backend_policy == "PreferIommuFD", iommu.enable_api_device
+        given = Given(
+            nodes.VfioTarget(found.name, found.address, prefers_iommufd, bool(api)), found.uuid
+        )
+        yield result, given if result.admin_access else _held(given, found, snapshot, earlier)
+
+
+def _held(
+    given: Given, found: function.Function, snapshot: Snapshot, earlier: Sequence[Part]
+) -> Given:
+    """It also holds the GPU as NVML knows it, so that no other form of it can be had."""
+    gpus = [gpu for gpu in snapshot.gpus.values() if gpu.pci_address == found.address]
+    if not gpus and (fault := snapshot.faults.get(found.name)):
+        raise PluginError(
+            f"device {found.name} is unhealthy: {fault.message}; "
+            "bind it to nvidia and reset it, or delete the pod to get another"
+        )
+    uuids = [found.uuid, *(gpu.uuid for gpu in [snapshot.gpu_of(found)] if gpu)]
+    uuids += (part.gpu_uuid for part in earlier if part.device == found.name)
+    wants = [Want(Part(uuid, found.name), {}) for uuid in dict.fromkeys(uuids)]
+    return given._replace(healthy=list(map(Allocatable, gpus)), wants=wants)
 
 
 class _Before(msgspec.Struct, frozen=True):

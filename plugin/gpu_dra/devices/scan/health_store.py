@@ -20,7 +20,7 @@ from gpu_dra.deadline import Deadline
 from gpu_dra.devices import xids
 from gpu_dra.devices.gpu import Gpu
 from gpu_dra.devices.health import WELL, Health, now
-from gpu_dra.devices.roster import Roster
+from gpu_dra.devices.scan.roster import Roster
 from gpu_dra.events import Events
 from gpu_dra.locks import Locks
 

@@ -7,9 +7,9 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from gpu_dra.devices import topology
 from gpu_dra.devices.gpu import Gpu, Withheld, device_name
-from gpu_dra.devices.reading import Answered, Failed, Reading
+from gpu_dra.devices.scan import topology
+from gpu_dra.devices.scan.reading import Answered, Failed, Reading
 from gpu_dra.devices.vfio import function
 from gpu_dra.devices.vfio.function import Function
 

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 # A wait notices within this many seconds that its caller has gone.
 _SLICE = 0.1
+ASKED_PAUSE = tenacity.wait_exception(lambda error: getattr(error, "pause", 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,12 +43,13 @@ class Deadline:
         """Wait out passing errors, because the kubelet's own retry comes a minute later."""
         try:
             return attempt()  # Nearly always enough, and then tenacity costs nothing.
-        except PassingError:
-            if self.remaining() <= _SLICE:
+        except PassingError as error:
+            if self.remaining() <= _SLICE + error.pause:
                 raise
+            time.sleep(error.pause)
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(PassingError),
-            wait=tenacity.wait_random_exponential(multiplier=0.1, min=0.05, max=1),
+            wait=ASKED_PAUSE + tenacity.wait_random_exponential(multiplier=0.1, min=0.05, max=1),
             stop=lambda state: state.upcoming_sleep + _SLICE >= self.remaining(),
             reraise=True,
         )(attempt)

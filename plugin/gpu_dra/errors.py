@@ -12,6 +12,9 @@ class PluginError(Exception):
 class PassingError(PluginError):
     """Likely to end by itself, and so worth waiting out."""
 
+    pause = 0
+    """The seconds that the other side has asked to be left alone for."""
+
 
 # Anything else is a bug in the plugin.
 EXPECTED = (PluginError, CdiError, OSError)

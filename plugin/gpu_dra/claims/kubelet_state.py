@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import re
 from pathlib import Path
 
 import msgspec
@@ -49,8 +50,8 @@ class KubeletState:
         It lists a claim from before its prepare until its containers have stopped and its
         unprepare has succeeded. A search for the UID works on every version of the file.
         """
-        listed = b"".join(self._contents())
-        return {uid for uid in uids if uid.encode() in listed}
+        words = set(re.findall(rb"[\w-]+", b" ".join(self._contents())))
+        return {uid for uid in uids if uid.encode() in words}
 
     def claims(self) -> dict[str, Listed]:
         """By UID. It only supplies names, so a file that cannot be read lists none."""

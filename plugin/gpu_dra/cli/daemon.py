@@ -56,7 +56,8 @@ def serve(settings: Settings, background: Background) -> int:
         core.look_for_device_plugin()
 
     def is_alive() -> bool:
-        return not stopping.is_set() and (not is_serving.is_set() or sockets.exist())
+        is_reachable = sockets.exist() and not registered.is_refused
+        return not stopping.is_set() and (is_reachable or not is_serving.is_set())
 
     with contextlib.ExitStack() as running:
         running.enter_context(core.inventory.notifying(publisher.woken))

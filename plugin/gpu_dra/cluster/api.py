@@ -1,8 +1,4 @@
-"""Requests to the API server, each with a time limit.
-
-lightkube reads the kubeconfig and sets up TLS and tokens, rotated ones too. Requests go through
-its HTTP client directly, since its own verbs take no time limit and its watch has none.
-"""
+"""Requests to the API server, each with a time limit, which lightkube's own verbs do not take."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -12,16 +8,20 @@ from typing import TypeVar
 import httpx2
 import lightkube
 import msgspec
-from lightkube.config import client_adapter
 
+from gpu_dra.cluster.connection import Connection
 from gpu_dra.errors import PassingError, PluginError
 
 T = TypeVar("T")
 
 RESOURCE_API = "/apis/resource.k8s.io/v1"
 REQUEST_SECONDS = 10.0
-# No cap, or slow requests would hold up the others. Idle connections save the next TLS handshake.
-_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=90)
+_LONGEST_PAUSE_SECONDS = 60
+_HEADERS = {
+    "User-Agent": "gpu-dra",
+    "Accept": "application/json",
+    "Content-Type": "application/json",
+}
 
 
 class StatusError(PluginError):
@@ -49,23 +49,8 @@ class _Status(msgspec.Struct):
 class Api:
     def __init__(self, kubeconfig: Path | None) -> None:
         """Without a kubeconfig, use the pod's service account."""
-        try:
-            if kubeconfig:
-                config = lightkube.KubeConfig.from_file(kubeconfig).get()
-            else:
-                config = lightkube.KubeConfig.from_service_account().get()
-            assert config is not None
-            settings = client_adapter.ConnectionParams().httpx_params(config)
-            self._http = httpx2.Client(**settings, limits=_LIMITS)
-        except Exception as error:  # lightkube lets the errors of its parsers through.
-            source = f"the kubeconfig {kubeconfig}" if kubeconfig else "the pod's service account"
-            raise PluginError(
-                f"cannot use {source}: {type(error).__name__}: {error}; "
-                "set KUBECONFIG to a working kubeconfig, or run the plugin in a pod"
-            ) from error
-        self._http.headers = httpx2.Headers({"User-Agent": "gpu-dra", "Accept": "application/json"})
-        # A whole URL is parsed once, and a relative one three times.
-        self._server = config.cluster.server.rstrip("/")
+        self._kubeconfig = kubeconfig
+        self._connection = Connection(kubeconfig)
 
     def request(
         self,
@@ -77,17 +62,8 @@ class Api:
         body: object = None,
         seconds: float = REQUEST_SECONDS,
     ) -> T:
-        with self._translating_errors():
-            response = self._http.request(
-                method,
-                self._server + path,
-                params=query,
-                content=None if body is None else msgspec.json.encode(body),
-                headers=None if body is None else {"Content-Type": "application/json"},
-                timeout=seconds,
-            )
-            _check(response)
-            return msgspec.json.decode(response.content, type=answer)
+        with self._exchange(method, path, query, body, httpx2.Timeout(seconds)) as response:
+            return msgspec.json.decode(response.read(), type=answer)
 
     @contextlib.contextmanager
     def watch(
@@ -95,26 +71,42 @@ class Api:
     ) -> Iterator[Iterator[T]]:
         """Entered once the server has accepted. Fails after `silence` seconds without a byte."""
         timeout = httpx2.Timeout(REQUEST_SECONDS, read=silence)
-        with (
-            self._translating_errors(),
-            self._http.stream(
-                "GET", self._server + path, params=query, timeout=timeout
-            ) as response,
-        ):
-            _check(response)
+        with self._exchange("GET", path, query, None, timeout) as response:
             yield (msgspec.json.decode(line, type=event) for line in response.iter_lines() if line)
 
     @contextlib.contextmanager
-    def _translating_errors(self) -> Iterator[None]:
+    def _exchange(
+        self,
+        method: str,
+        path: str,
+        query: Mapping[str, str] | None,
+        body: object,
+        timeout: httpx2.Timeout,
+    ) -> Iterator[httpx2.Response]:
+        used, content = self._connection, None if body is None else msgspec.json.encode(body)
+        url = used.server + path
+        request = httpx2.Request(method, url, params=query, content=content, headers=_HEADERS)
         try:
-            yield
+            with contextlib.closing(used.send(request, timeout)) as response:
+                if response.status_code == 401:
+                    self._replace(used)
+                _check(response)
+                yield response
         except (httpx2.RequestError, OSError, lightkube.ConfigError) as error:
+            self._replace(used)
+            cause = f"{type(error).__name__}: {error}"
+            suspect = "the certificates" if "CERTIFICATE" in cause else "it and the node's network"
             raise PassingError(
-                f"the API server at {self._server} is unreachable "
-                f"({type(error).__name__}: {error}); check it and the node's network"
+                f"the API server at {used.server} is unreachable ({cause}); check {suspect}"
             ) from error
         except (msgspec.DecodeError, RecursionError) as error:
             raise PluginError(f"the API server's answer makes no sense: {error}") from error
+
+    def _replace(self, failed: Connection) -> None:
+        """Its other idle sockets may be dead too, and its certificates may have been rotated."""
+        if self._connection is failed:
+            with contextlib.suppress(PluginError):
+                self._connection = Connection(self._kubeconfig)
 
 
 def _check(response: httpx2.Response) -> None:
@@ -126,7 +118,9 @@ def _check(response: httpx2.Response) -> None:
     except msgspec.DecodeError:  # A proxy's page.
         status = _Status(response.text[:200])
     # A token is refused for a moment while it rotates, and while an API server starts.
-    is_passing = response.status_code in (401, 408, 429) or response.is_server_error
-    raise (_PassingStatusError if is_passing else StatusError)(
-        response.status_code, status.message, status.details.name
-    )
+    if not (response.status_code in (401, 408, 429) or response.is_server_error):
+        raise StatusError(response.status_code, status.message, status.details.name)
+    error = _PassingStatusError(response.status_code, status.message, status.details.name)
+    with contextlib.suppress(KeyError, ValueError):
+        error.pause = min(abs(int(response.headers["Retry-After"])), _LONGEST_PAUSE_SECONDS)
+    raise error

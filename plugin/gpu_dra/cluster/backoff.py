@@ -6,11 +6,20 @@ from collections.abc import Callable
 import tenacity
 
 from gpu_dra import log
+from gpu_dra.deadline import ASKED_PAUSE
 from gpu_dra.errors import PluginError
 
 
-def until_done(attempt: Callable[[], None], complaint: str, stopping: threading.Event) -> None:
-    """Retry with jitter, so that nodes do not return all at once. Log each new cause once."""
+def until_done(
+    attempt: Callable[[], None],
+    complaint: str,
+    stopping: threading.Event,
+    seconds: tuple[float, float],
+) -> None:
+    """Retry with jitter, so that nodes do not return all at once. Log each new cause once.
+
+    The longest wait doubles from the first of `seconds` to the second.
+    """
     causes: set[str] = set()
 
     def report(state: tenacity.RetryCallState) -> None:
@@ -20,7 +29,7 @@ def until_done(attempt: Callable[[], None], complaint: str, stopping: threading.
 
     tenacity.Retrying(
         retry=tenacity.retry_if_exception_type(PluginError),
-        wait=tenacity.wait_random_exponential(multiplier=0.1, min=0.05, max=4),
+        wait=ASKED_PAUSE + tenacity.wait_random_exponential(seconds[0], max=seconds[1], min=0.05),
         stop=tenacity.stop_when_event_set(stopping),
         before_sleep=report,
         retry_error_callback=lambda _: None,

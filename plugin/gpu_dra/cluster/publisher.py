@@ -1,8 +1,10 @@
 """The one reconciler that keeps this node's ResourceSlices equal to its devices."""
 
+import collections
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import msgspec
 from msgspec.structs import replace
@@ -14,6 +16,7 @@ from gpu_dra.errors import PluginError
 
 # A net under the watch. It writes nothing unless something differs.
 _RESYNC_SECONDS = 600.0
+_RETRY_SECONDS = (0.1, 4.0)
 _STANDBY_SECONDS = 0.2
 _REGISTRATION_SECONDS = 5.0
 
@@ -33,6 +36,12 @@ class _Node(msgspec.Struct):
 
 class _SliceList(msgspec.Struct):
     items: list[pool.Slice] | None = None
+
+
+class _Seen(NamedTuple):
+    slices: list[pool.Slice]
+    node: _Node
+    trusted_until: float
 
 
 class Publisher:
@@ -61,52 +70,61 @@ class Publisher:
         self._kept = Kept()
         self._synced: tuple[Offer, Offer] | None = None
         """What was wished, and what was left of that with the fields that the server keeps."""
-        self._trusted_until = 0.0
+        self._seen: _Seen | None = None
+        """What the server holds, until the watch tells of someone else's change."""
+        self._heard = collections.deque[str]()
+        self._known_versions = collections.deque[str](maxlen=1024)
         self.woken = threading.Event()
         """For when the offer may have changed. If it has not, no request is made."""
         self.is_published = False
 
-    def doubt(self) -> None:
-        """For when the stored slices may have changed."""
-        self._trusted_until = 0
+    def doubt(self, version: str = "") -> None:
+        """For when the stored slices may have changed, or one of them has got this version."""
+        self._heard.append(version)
         self.woken.set()
 
     def turn(self, stopping: threading.Event) -> None:
         if self._leads:
-            self.woken.wait(self._trusted_until - time.monotonic() if self._synced else None)
+            self.woken.wait(self._seen and self._seen.trusted_until - time.monotonic())
         else:
             while not (self.woken.wait(_STANDBY_SECONDS) or self._take_lead() or stopping.is_set()):
                 pass
-        backoff.until_done(self.sync, "cannot publish the ResourceSlices", stopping)
+        backoff.until_done(self.sync, "cannot publish the ResourceSlices", stopping, _RETRY_SECONDS)
 
     def sync(self) -> None:
         self.woken.clear()
-        wished, now = self._offer(Kept()), time.monotonic()
-        if wished is None:
+        # Judged here, since the watch can tell of a write before its answer has come.
+        heard = {self._heard.popleft() for _ in range(len(self._heard))}
+        seen, self._seen = self._seen, None
+        if (wished := self._offer(Kept())) is None:
             return
-        is_known = (
-            wished,
-            self._what_is_kept(wished),
-        ) == self._synced and now < self._trusted_until
-        if is_known and self._leads == self._take_lead():
+        is_trusted = seen and time.monotonic() < seen.trusted_until and self._take_lead()
+        if not is_trusted or heard.difference(self._known_versions):
+            seen = None
+        if seen and (wished, self._what_is_kept(wished)) == self._synced:
+            self._seen = seen
             return
-        self._synced, self._trusted_until = None, now + _RESYNC_SECONDS
         try:
-            self._synced = wished, self._reconcile(wished)
+            if seen := seen or self._look():
+                self._seen = self._reconcile(wished, seen)
         except PluginError:
             self.is_published = False
             raise
 
-    def _reconcile(self, wished: Offer) -> Offer:
+    def _look(self) -> _Seen | None:
+        """None if another instance has the lead."""
         query = {"fieldSelector": pool.selector(self._node_name)}
         stored = self._api.request("GET", pool.PATH, _SliceList, query=query).items or []
-        current = max((s.spec.pool.generation for s in stored), default=0)
-        self._generation = max(self._generation, current)
+        self._known_versions.extend(s.metadata.resource_version for s in stored)
         self._leads = self._take_lead()
-        if not self._leads:
-            self.is_published = bool(stored)
-            return wished
-        node = self._node()
+        self._generation = max(self._generation, _generation_of(stored))
+        if self._leads:
+            return _Seen(stored, self._node(), time.monotonic() + _RESYNC_SECONDS)
+        self.is_published = bool(stored)
+        return None
+
+    def _reconcile(self, wished: Offer, seen: _Seen) -> _Seen:
+        stored, node, current = seen.slices, seen.node, _generation_of(seen.slices)
         owner = pool.Owner("v1", "Node", self._node_name, node.metadata.uid, controller=True)
         kept, apart = abilities.needed_for(self._api, owner, wished)
         self._kept = kept
@@ -116,19 +134,20 @@ class Publisher:
                 # A pod that reaches the kubelet before the plugin does loses a minute.
                 self._registered.wait(_REGISTRATION_SECONDS)
             self._generation += 1
-            self._write(pool.slices(owner, offered, self._generation, counters_apart=apart), stored)
+            wanted = pool.slices(owner, offered, self._generation, counters_apart=apart)
+            stored = self._write(wanted, stored)
             count = len(offered.devices)
             log.info("published the ResourceSlices", devices=count, generation=self._generation)
             _warn_of_drops(wished, kept)
-        self.is_published = True
-        return offered
+        self.is_published, self._synced = True, (wished, offered)
+        return seen._replace(slices=stored)
 
     def _what_is_kept(self, wished: Offer) -> Offer:
         # With all kept, a newer offer might need a trial that this one did not.
         return wished if all(self._kept) else self._offer(self._kept) or wished
 
     def _node(self) -> _Node:
-        """Asked each time: a node that is registered anew has another UID."""
+        """A node that is registered anew has another UID, and has lost its slices."""
         try:
             return self._api.request("GET", f"/api/v1/nodes/{self._node_name}", _Node)
         except api.StatusError as error:
@@ -136,7 +155,7 @@ class Publisher:
                 raise PluginError(f"there is no node {self._node_name}; check NODE_NAME") from error
             raise
 
-    def _write(self, wanted: list[pool.Slice], stored: list[pool.Slice]) -> None:
+    def _write(self, wanted: list[pool.Slice], stored: list[pool.Slice]) -> list[pool.Slice]:
         """The new generation goes first and hides the old one, whose rest is deleted last."""
         obsolete = {s.metadata.name: s for s in stored}
         written = []
@@ -155,6 +174,12 @@ class Publisher:
         if not pool.same(written, wanted):
             # As an error this backs off, where a rewrite for each watch event would spin.
             raise PluginError("the API server stored other slices than sent; check its webhooks")
+        self._known_versions.extend(s.metadata.resource_version for s in written)
+        return written
+
+
+def _generation_of(stored: list[pool.Slice]) -> int:
+    return max((s.spec.pool.generation for s in stored), default=0)
 
 
 def _warn_of_drops(wished: Offer, kept: Kept) -> None:

@@ -2,6 +2,7 @@
 
 import random
 import threading
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -11,6 +12,8 @@ from gpu_dra.cluster import api, backoff, pool
 # The server ends each watch after a time in this range. One that outlasts it has stalled.
 WATCH_SECONDS = (25, 40)
 GRACE_SECONDS = 5.0
+# When an API server goes, the watches of all its nodes break in the same moment.
+RETRY_SECONDS = (1.5, 16.0)
 
 
 class _Object(msgspec.Struct):
@@ -27,14 +30,18 @@ class _Event(msgspec.Struct):
 
 
 class SliceWatch:
-    def __init__(self, client: api.Api, node_name: str, on_change: Callable[[], None]) -> None:
+    def __init__(self, client: api.Api, node_name: str, on_change: Callable[[str], None]) -> None:
+        """`on_change` gets the version that a slice now has, if there is one."""
         self._api = client
         self._node_name = node_name
         self._on_change = on_change
         self._resume_from = ""
 
     def turn(self, stopping: threading.Event) -> None:
-        backoff.until_done(self._watch, "the watch on the ResourceSlices broke", stopping)
+        complaint, start = "the watch on the ResourceSlices broke", time.monotonic()
+        backoff.until_done(self._watch, complaint, stopping, RETRY_SECONDS)
+        if time.monotonic() - start < WATCH_SECONDS[0]:  # A server that stops in good order.
+            stopping.wait(random.uniform(0, RETRY_SECONDS[0]))
 
     def _watch(self) -> None:
         # After any failure, a 410 included, the next watch starts afresh.
@@ -50,11 +57,11 @@ class SliceWatch:
             query["resourceVersion"] = version
         with self._api.watch(pool.PATH, _Event, query, seconds + GRACE_SECONDS) as events:
             if not version:
-                self._on_change()  # Anything may have happened while no watch ran.
+                self._on_change("")  # Anything may have happened while no watch ran.
             for event in events:
                 if event.type == "ERROR":
                     raise api.StatusError(event.object.code, event.object.message)
                 version = event.object.metadata.resource_version
                 if event.type != "BOOKMARK":
-                    self._on_change()
+                    self._on_change("" if event.type == "DELETED" else version)
         self._resume_from = version

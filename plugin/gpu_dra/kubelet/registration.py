@@ -37,5 +37,6 @@ class _Registration(service.RegistrationServicer):
             log.info("registered with the kubelet")
         else:
             self._registered.clear()
-            log.error("the kubelet refused the plugin, which needs 1.34.2+", error=request.error)
+            advice = "it needs Kubernetes 1.34.2 or later; the liveness probe fails until a restart"
+            log.error("the kubelet refused the plugin", error=request.error, advice=advice)
         return wire.RegistrationStatusResponse()

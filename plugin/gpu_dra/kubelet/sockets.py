@@ -97,12 +97,16 @@ class Registered(threading.Event):
     def __init__(self, sockets: Sockets, held: Locks) -> None:
         super().__init__()
         self._name, self._locks = _registered(sockets.dra), held
+        self.is_refused = False
+        """The kubelet may not ask again until the socket is made anew."""
 
     def set(self) -> None:
+        self.is_refused = False
         self._locks.seize(self._name)
         super().set()
 
     def clear(self) -> None:
+        self.is_refused = True
         self._locks.give_up(self._name)
         super().clear()
 

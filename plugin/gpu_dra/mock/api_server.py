@@ -125,7 +125,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             else:
                 self._send(201 if self.command == "POST" else 200, self._act(url.path, query, body))
         except Refusal as refusal:
-            self._send(refusal.code, refusal.status)
+            self._send(refusal.code, refusal.status, refusal.retry_after)
 
     do_POST = do_PUT = do_DELETE = do_GET
 
@@ -169,9 +169,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
         return follow(events, version)
 
-    def _send(self, code: int, body: Json) -> None:
+    def _send(self, code: int, body: Json, retry_after: int = 0) -> None:
         content = json.dumps(body).encode()
         self.send_response(code)
+        if retry_after:
+            self.send_header("Retry-After", str(retry_after))
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()

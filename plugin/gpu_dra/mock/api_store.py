@@ -11,11 +11,11 @@ Json = dict[str, Any]
 
 
 class Refusal(Exception):
-    def __init__(self, code: int, message: str, subject: str = "") -> None:
+    def __init__(self, code: int, message: str, subject: str = "", retry_after: int = 0) -> None:
         super().__init__(message)
         self.status = {"kind": "Status", "status": "Failure", "code": code, "message": message}
         self.status["details"] = {"name": subject}
-        self.code = code
+        self.code, self.retry_after = code, retry_after
 
 
 class Store:

@@ -58,6 +58,8 @@ def call(function: Callable[..., Any], *arguments: object) -> Any:
         return function(*arguments)
     except pynvml.NVMLError as error:
         raise failure(function, error.value) from None
+    except UnicodeDecodeError:  # pynvml decodes whatever is in the buffer.
+        raise NvmlError(function.__name__, "a text that is not UTF-8") from None
 
 
 def optional(

@@ -141,10 +141,10 @@ class Handle:
         return {
             instance_id(process.gpuInstanceId)
             for function in (
-                pynvml.nvmlDeviceGetComputeRunningProcesses,
-                pynvml.nvmlDeviceGetGraphicsRunningProcesses,
+                pynvml.nvmlDeviceGetComputeRunningProcesses_v3,
+                pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
             )
-            for process in optional(function, self._handle) or ()
+            for process in call(function, self._handle)
         }
 
 

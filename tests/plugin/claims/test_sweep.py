@@ -69,8 +69,9 @@ def test_a_gpu_with_a_process_on_it_is_not_released(rig, gone, node, uuids, monk
     assert not is_kept(rig, gone)
 
 
-def test_a_gpu_whose_processes_cannot_be_listed_is_not_released(rig, gone, node):
-    node.fault("nvmlDeviceGetComputeRunningProcesses", error="UNKNOWN")
+@pytest.mark.parametrize("error", ["UNKNOWN", "NOT_SUPPORTED", "FUNCTION_NOT_FOUND"])
+def test_a_gpu_whose_processes_cannot_be_listed_is_not_released(rig, gone, node, error):
+    node.fault("nvmlDeviceGetComputeRunningProcesses", error=error)
     assert is_kept(rig, gone)
 
 

@@ -1,4 +1,5 @@
 import threading
+import time
 from concurrent import futures
 
 import pytest
@@ -52,6 +53,19 @@ def test_a_claim_that_is_not_the_one_asked_for_is_refused(
 def test_a_short_outage_is_waited_out(fetch, server, failure):
     refuse(server, failure, times=3)
     assert fetch(server.allocate("a", "gpu-0")).results
+
+
+def test_a_server_that_asks_for_a_pause_gets_it(fetch, server):
+    refuse(server, Refusal(429, "busy", retry_after=1), times=2)
+    start = time.monotonic()
+    assert fetch(server.allocate("a", "gpu-0")).results
+    assert time.monotonic() - start >= 2
+
+
+def test_a_pause_that_outlasts_the_call_fails_it_at_once(fetch, server):
+    refuse(server, Refusal(429, "busy", retry_after=30), times=1)
+    with pytest.raises(PluginError, match="429: busy"):
+        fetch(server.allocate("a", "gpu-0"))
 
 
 def test_a_long_outage_ends_at_the_deadline_with_its_cause(fetch, server):

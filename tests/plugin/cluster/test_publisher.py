@@ -1,4 +1,3 @@
-import re
 import threading
 
 import pytest
@@ -35,18 +34,15 @@ def running(api, server, monkeypatch):
     """The publisher and its watch, settled."""
     monkeypatch.setattr(watch, "WATCH_SECONDS", (1, 1))
     monkeypatch.setattr(watch, "GRACE_SECONDS", 0.5)
+    monkeypatch.setattr(watch, "RETRY_SECONDS", (0.1, 1))
     publishing = publisher(api, server.node_name, devices(2))
     background = Background()
     for loop in (publishing, watch.SliceWatch(api, server.node_name, publishing.doubt)):
         background.repeat("loop", lambda loop=loop: loop.turn(background.stopping), 0.01)
-    wait_for(lambda: server.slices() and len(lists(server)) >= 2, "the first slice")
+    wait_for(lambda: server.slices() and publishing.is_published, "the first slice")
     yield
     background.stop()
     assert background.wait() == 0
-
-
-def lists(server):
-    return [path for _, path in server.requests if re.search(r"slices\?field", path)]
 
 
 def watches(server):
@@ -110,6 +106,27 @@ def test_news_that_leaves_the_offer_as_it_is_costs_no_request(api, server):
     offered.pop()
     publishing.sync()
     assert shape(server.slices()) == [(1, 2, 1)]
+
+
+def test_a_change_costs_one_write_and_hearing_of_it_costs_nothing(api, server):
+    publishing = publisher(api, server.node_name, offered := devices(2))
+    publishing.sync()
+    server.requests.clear()
+    offered.pop()
+    publishing.sync()
+    publishing.doubt(server.slices()[0]["metadata"]["resourceVersion"])
+    publishing.sync()
+    assert [method for method, _ in server.requests] == ["PUT"]
+
+
+def test_a_change_that_the_watch_missed_does_not_block_the_next_write(api, server):
+    publishing = publisher(api, server.node_name, offered := devices(2))
+    publishing.sync()
+    server.store.delete(f"{SLICES}/{server.slices()[0]['metadata']['name']}")
+    offered.pop()
+    publishing.woken.set()
+    publishing.turn(threading.Event())
+    assert shape(server.slices()) == [(1, 3, 1)]
 
 
 def test_a_change_to_what_is_left_without_counters_is_published(api, server, new_rig):

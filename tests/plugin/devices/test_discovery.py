@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from gpu_dra import nvml
 from gpu_dra.devices import exclusion
 from gpu_dra.devices.scan import lane, session, survey
 from gpu_dra.devices.scan.reading import Failed
@@ -40,6 +41,29 @@ def test_a_gpu_that_cannot_tell_of_its_health_is_usable(new_rig, node, function,
     node.fault(function, error=error)
     rig = new_rig()
     rig.prepared("gpu-0")
+    assert len(rig.usable()) == 4
+
+
+def test_an_event_set_that_a_failed_registration_has_spoilt_is_replaced(
+    new_rig, node, uuids, monkeypatch
+):
+    def watch(events, index, gpu):
+        tried.append((gpu.name, events))
+        real(events, index, gpu)
+
+    tried, real = [], nvml.EventSet.watch
+    monkeypatch.setattr(nvml.EventSet, "watch", watch)
+    node.fault("nvmlDeviceRegisterEvents", error="UNKNOWN", gpu=uuids["gpu-0"])
+    rig = new_rig()
+    assert [len(rig.usable()) for _ in range(3)] == [4, 4, 4]
+    [spoilt] = [events for name, events in tried if name == "gpu-0"]
+    assert tried[-1][1] is not spoilt
+
+
+def test_a_name_that_is_not_text_costs_no_more_than_a_failed_call(rig, monkeypatch):
+    monkeypatch.setattr("pynvml.nvmlDeviceGetName", lambda handle: b"\xff".decode())
+    assert rig.usable() == []
+    monkeypatch.undo()
     assert len(rig.usable()) == 4
 
 

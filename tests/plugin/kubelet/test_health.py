@@ -11,7 +11,10 @@ import pytest
 
 from gpu_dra.errors import PluginError
 from gpu_dra.kubelet.wire.health_pb2 import HEALTHY, UNHEALTHY
+from gpu_dra.kubelet.wire.registration_pb2 import RegistrationStatus
+from gpu_dra.kubelet.wire.registration_pb2_grpc import RegistrationStub
 from gpu_dra.mock.api_store import Refusal
+from gpu_dra.mock.kubelet import dial
 from gpu_dra.mock.plugin import wait_for
 from tests.observe import probe, tainted
 
@@ -142,6 +145,16 @@ def test_the_plugin_is_alive_while_nvml_hangs_and_ready_once_registered_and_publ
             probe(plugin, "other")
         plugin.sockets.registration.unlink()
         assert not probe(plugin, "liveness")
+
+
+def test_a_plugin_that_the_kubelet_has_refused_asks_for_a_restart(new_plugin):
+    with new_plugin("--healthcheck-port", "0") as plugin:
+        plugin.wait_serving()
+        with dial(plugin.sockets.registration) as channel:
+            RegistrationStub(channel).NotifyRegistrationStatus(RegistrationStatus(error="no"))
+        assert not probe(plugin, "liveness")
+        plugin.register().channel.close()
+        assert probe(plugin, "liveness")
 
 
 def test_without_a_driver_the_plugin_registers_and_unprepares(plugin, kubelet, server, node):

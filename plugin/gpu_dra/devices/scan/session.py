@@ -48,7 +48,7 @@ class Session:
         self._changing_since: float | None = None
         self._opened_for: tuple[list[str], marks.Mark] | None = None
         self.is_outdated = False
-        """For the caller of `ensure` to set, if a GPU has left the driver and come back."""
+        """Others set it, such as when a GPU has left the driver and come back."""
         self._facts: tuple[nvml.Versions, int]
         self._library: tuple[str, marks.Mark] = ("", None)
 

@@ -21,6 +21,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 1.0
 # A spared GPU is open while it is examined, and cannot be reset in that moment.
 EXAMINE_SECONDS = 9.0
+REWATCH_SECONDS = 60.0
 
 
 class Surveyor:
@@ -35,7 +36,8 @@ class Surveyor:
         self._unanswered: dict[int, futures.Future[Reading]] = {}
         self._examined_at: dict[int, float] = {}
         self._busy_since: dict[int, float] = {}
-        self._unwatched: set[str] = set()  # Each entry is touched by its GPU's lane alone.
+        self._unwatched: dict[str, float] = {}
+        """When to try again. Each entry is touched by its GPU's lane alone."""
 
     def survey(
         self, count: int, spared: frozenset[int], lent: set[int], *, thorough: bool
@@ -102,10 +104,16 @@ class Surveyor:
         return found if time.monotonic() - since > lane.HANG_SECONDS else None
 
     def _watch(self, events: nvml.EventSet[Gpu], gpu: Gpu) -> None:
+        if time.monotonic() < self._unwatched.get(gpu.uuid, 0):
+            return
         try:
             events.watch(gpu.index, gpu)
-            self._unwatched.discard(gpu.uuid)
+            self._unwatched.pop(gpu.uuid, None)
         except nvml.NvmlError as error:
             if gpu.uuid not in self._unwatched:
                 log.warning("a GPU's XIDs cannot be watched", device=gpu.name, error=error)
-            self._unwatched.add(gpu.uuid)
+            # NVML calls the whole set undefined after this error, so the others need a new one.
+            spoils = error.code == "UNKNOWN"
+            self._unwatched[gpu.uuid] = time.monotonic() + REWATCH_SECONDS * spoils
+            if spoils:
+                self._session.is_outdated = True

@@ -1,0 +1,80 @@
+"""The HTTP client for a kubeconfig, or for the pod's service account.
+
+lightkube reads them and sets up TLS and tokens. This adds what client-go does and it does not.
+"""
+
+import contextlib
+import ssl
+import time
+import urllib.request
+from ipaddress import ip_address, ip_network
+from pathlib import Path
+
+import httpx2
+import lightkube
+import yaml
+from lightkube.config import client_adapter
+
+from gpu_dra.errors import PluginError
+
+# No cap, or slow requests would hold up the others. Idle connections save the next TLS handshake.
+_LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=90)
+# lightkube reads a token's file again only after a 401, but an old token works on for a year.
+TOKEN_SECONDS = 60.0
+
+
+class Connection:
+    def __init__(self, kubeconfig: Path | None) -> None:
+        try:
+            config, fields = _read(kubeconfig)
+            if config.user and config.user.exec:
+                raise ValueError("its user runs a program; give it a token or a certificate")
+            settings = client_adapter.ConnectionParams().httpx_params(config)
+            # Python 3.13 would refuse CAs that every other part of the cluster accepts.
+            settings["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
+            self.server = config.cluster.server.rstrip("/")
+            proxy = fields.get("proxy-url") or proxy_for(self.server)
+            settings |= {"proxy": proxy, "trust_env": False, "limits": _LIMITS}
+            self._http = httpx2.Client(**settings)
+        except Exception as error:  # lightkube lets the errors of its parsers through.
+            source = f"the kubeconfig {kubeconfig}" if kubeconfig else "the pod's service account"
+            raise PluginError(
+                f"cannot use {source}: {type(error).__name__}: {error}; "
+                "set KUBECONFIG to a working kubeconfig, or run the plugin in a pod"
+            ) from error
+        self._user, self._token_read_at = config.user, time.monotonic()
+        self._server_name = fields.get("tls-server-name")
+
+    def send(self, request: httpx2.Request, timeout: httpx2.Timeout) -> httpx2.Response:
+        """The caller reads and closes the response."""
+        if time.monotonic() - self._token_read_at > TOKEN_SECONDS:
+            self._token_read_at = time.monotonic()
+            if auth := client_adapter.user_auth(self._user):
+                self._http.auth = auth
+        request.extensions = {"timeout": timeout.as_dict(), "sni_hostname": self._server_name}
+        return self._http.send(request, stream=True)
+
+
+def _read(kubeconfig: Path | None) -> tuple[lightkube.SingleConfig, dict[str, str]]:
+    """Also gives the cluster's fields as written, of which lightkube drops some."""
+    if kubeconfig:
+        content = yaml.safe_load(kubeconfig.expanduser().read_bytes())
+        config = lightkube.KubeConfig.from_dict(content, kubeconfig.expanduser()).get()
+        clusters = {entry["name"]: entry["cluster"] for entry in content["clusters"]}
+    else:
+        config, clusters = lightkube.KubeConfig.from_service_account().get(), {}
+    assert config is not None
+    return config, clusters.get(config.context.cluster, {})
+
+
+def proxy_for(url: str) -> str | None:
+    """By Go's rules, which know no ALL_PROXY and take address ranges in NO_PROXY."""
+    server, proxies = httpx2.URL(url), urllib.request.getproxies_environment()
+    proxies["no"] = f"{proxies.get('no', '')},localhost,127.0.0.0/8,::1".replace("*.", ".")
+    for entry in map(str.strip, proxies["no"].split(",")):
+        with contextlib.suppress(ValueError):
+            if entry == "*" or ip_address(server.host) in ip_network(entry, strict=False):
+                return None
+    bypasses = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+    proxy = None if bypasses(server.netloc.decode(), proxies) else proxies.get(server.scheme)
+    return proxy and (proxy if "://" in proxy else f"http://{proxy}")

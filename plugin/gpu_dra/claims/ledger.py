@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from gpu_cdi import atomic
+from gpu_cdi import atomic, marks
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.claims.record import FORMAT_VERSION, Record
 from gpu_dra.errors import PluginError
@@ -44,6 +44,10 @@ class Ledger:
 
     def is_unfinished(self, uid: str) -> bool:
         return os.path.exists(self._unfinished(uid))
+
+    def mark(self, uid: str) -> marks.Mark:
+        """Of its record, if it is prepared."""
+        return marks.of(self._prepared(uid))
 
     def read(self, uid: str) -> Record | None:
         for file in (self._prepared(uid), self._unfinished(uid)):

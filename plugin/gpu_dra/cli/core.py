@@ -53,7 +53,6 @@ class Core:
         boot.adopt(machine.identity)
         self.locks, self.events = Locks(folder), Events()
 
-        self.inventory, self.session = Inventory(), Session(roots, machine.load_library)
         self.health = HealthStore(boot.folder, self.locks, self.events)
         ledger, journal = Ledger(boot.folder), Journal(str(boot.folder))
         scope = Scope(
@@ -63,6 +62,8 @@ class Core:
             dynamic_mig=gates.DYNAMIC_MIG in settings.feature_gates,
             passthrough=gates.PASSTHROUGH in settings.feature_gates,
         )
+        self.inventory = Inventory()
+        self.session = Session(roots, machine.load_library, brisk=scope.passthrough)
         surveyor = Surveyor(self.session, functools.partial(examine, scope), scope)
 
         def troubles() -> dict[str, str]:

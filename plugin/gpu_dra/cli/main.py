@@ -1,7 +1,6 @@
 """`gpu-dra`. Each command imports what it runs only when it runs, to keep the daemon small."""
 
 import functools
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,11 +8,21 @@ from typing import Any
 import click
 
 from gpu_dra import errors
-from gpu_dra.cli import flags, gates, mock
+from gpu_dra.cli import flags, gates, lean
 from gpu_dra.cli.settings import Settings
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted([*self.commands, "mock"])
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name != "mock":
+            return super().get_command(ctx, cmd_name)
+        from gpu_dra.cli.mock import mock
+
+        return mock
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -23,7 +32,7 @@ class _Commands(click.Group):
             raise click.ClickException(errors.explain(error)) from error
 
 
-@click.group("gpu-dra", cls=_Commands, commands=[mock.mock])
+@click.group("gpu-dra", cls=_Commands)
 @click.version_option(package_name="gpu-dra")
 @click.help_option("-h", "--help")
 def main() -> None:
@@ -33,11 +42,10 @@ def main() -> None:
 @main.command(params=[*flags.ALL])
 def run(**settings: Any) -> None:
     """Run the plugin until SIGTERM."""
-    # The plugin's children only exec, and gRPC's fork handlers have deadlocked on such.
-    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     if settings["consumable_shares"] and gates.CONSUMABLE_SHARES not in settings["feature_gates"]:
         raise click.UsageError("--consumable-shares needs --feature-gates ConsumableShares=true")
-    from gpu_dra.cli import daemon, service
+    with lean.importing():
+        from gpu_dra.cli import daemon, service
 
     service.run(Settings(**settings), daemon.serve)
 

@@ -14,7 +14,7 @@ from gpu_dra.errors import PluginError
 _NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 
 # A burst is quicker on a few warm connections than with a TLS handshake for every claim.
-_WARM_CONNECTIONS = 8
+_WARM_CONNECTIONS = 4
 # After this wait a request opens its own, so that slow requests hold up no other for long.
 _QUEUE_SECONDS = 0.5
 

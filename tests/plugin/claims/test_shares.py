@@ -1,10 +1,12 @@
 """Several claims on one device."""
 
+import os
 import threading
 
 import pytest
 
 from gpu_dra import quantity
+from gpu_dra.claims.ledger import Ledger
 from gpu_dra.devices import offer
 from gpu_dra.devices.shares import Shares
 from gpu_dra.errors import PluginError
@@ -44,6 +46,26 @@ def limits(rig, grant):
 def test_shares_are_published_as_the_go_plugin_does(rig, capacity):
     device = rig.offered()[0]
     assert (device.allow_multiple_allocations, device.capacity) == (True, capacity)
+
+
+def test_a_gpus_other_shares_are_read_again_only_when_they_have_changed(rig, monkeypatch):
+    def read(ledger, uid):
+        reads.append(uid)
+        return real(ledger, uid)
+
+    held = rig.prepared("gpu-0", **share(memory="10Gi"))
+    os.utime(rig.record_file(held), (0, 0))
+    rig.prepared("gpu-0", **share(memory="1Gi"))
+    reads, real = [], Ledger.read
+    monkeypatch.setattr(Ledger, "read", read)
+    rig.prepared("gpu-0", **share(memory="1Gi"))
+    assert held.uid not in reads
+
+    rig.unprepare(held)
+    rig.allocate(held, "gpu-0", **share(memory="70Gi"))
+    rig.prepare(held)
+    with pytest.raises(PluginError, match="left for a share"):
+        rig.prepared("gpu-0", **share(memory="10Gi"))
 
 
 def test_a_share_of_a_partition_takes_none_of_its_engines_unless_it_asks(rig, node, uuids):

@@ -8,8 +8,9 @@ from click.testing import CliRunner
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.cli import gates
 from gpu_dra.cli.main import main
+from gpu_dra.mock import MockNode
 from gpu_dra.mock.kubelet import Kubelet, handshake
-from gpu_dra.mock.plugin import wait_for
+from gpu_dra.mock.plugin import Plugin, wait_for
 
 
 @pytest.mark.parametrize(
@@ -105,10 +106,15 @@ def test_each_event_is_one_line_that_names_the_claim(new_plugin, server, form):
         assert f'INFO "prepared" namespace=default name=good uid={good.uid}' in plugin.log()
 
 
-def test_the_daemon_does_not_import_what_only_people_read():
-    code = "import sys, gpu_dra.cli.main, gpu_dra.cli.daemon; print(*sys.modules)"
-    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"rich", "http.server", "gpu_dra.mock.kubelet"} & set(modules)
+def test_the_daemon_imports_only_what_it_runs(folder, server):
+    options = {"environment": {"PYTHONPROFILEIMPORTTIME": "1"}}
+    no_driver = "--nvidia-driver-root", folder, "--host-root", folder / "node"
+    MockNode.create(folder / "node")
+    with Plugin(folder, server.kubeconfig, server.node_name, *no_driver, **options) as plugin:
+        wait_for(server.slices, "the slice")
+    modules = {line.rpartition("|")[2].strip() for line in plugin.log().splitlines()}
+    assert "grpc" in modules
+    assert not {"rich", "http.server", "gpu_dra.mock", "anyio.abc", "h2.config"} & modules
 
 
 def test_the_demo_shows_every_stage_and_ends(tmp_path):

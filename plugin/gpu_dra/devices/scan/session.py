@@ -17,6 +17,8 @@ from gpu_dra.devices.gpu import Gpu
 from gpu_dra.errors import PassingError, PluginError
 
 _EVENT_SECONDS = 1.0
+# The session cannot close during a wait, and each change of drivers needs that.
+_BRISK_EVENT_SECONDS = 0.2
 # Longer than one wait for an event. A call that has run this long is not worth waiting for.
 _DRAIN_SECONDS = 1.5
 # After this long, a call that hangs has cost more than a restart of the plugin will.
@@ -34,8 +36,9 @@ class Stuck(Exception):
 class Session:
     """One thread opens and closes it. `_state` guards what `use` needs, never across a call."""
 
-    def __init__(self, roots: Roots, load_library: Callable[[str], object]) -> None:
+    def __init__(self, roots: Roots, load_library: Callable[[str], object], *, brisk: bool) -> None:
         self._roots = roots
+        self._event_seconds = min(_EVENT_SECONDS, _BRISK_EVENT_SECONDS) if brisk else _EVENT_SECONDS
         self._load_library = load_library
         self._state = threading.Condition()
         self._events: nvml.EventSet[Gpu] | None = None
@@ -109,7 +112,7 @@ class Session:
             if not self._state.wait_for(self._is_steady, _EVENT_SECONDS):
                 return None
         with self.use() as events:
-            return events.wait(_EVENT_SECONDS)
+            return events.wait(self._event_seconds)
 
     def close(self, on_event: Callable[[nvml.Event[Gpu]], None]) -> bool:
         """False while a call is in progress, under which NVML must not be shut down."""

@@ -1,9 +1,9 @@
-# Every target sets up what it needs in .venv. Only image, e2e and benchmark need root.
+# Every target sets up what it needs in .venv. Only image, e2e, benchmark and many-nodes need root.
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test image e2e check format stubs benchmark requirements clean
+.PHONY: demo test image e2e check format stubs benchmark soak many-nodes requirements clean
 
 demo: $(READY)
 	$(BIN)/gpu-dra demo
@@ -40,6 +40,12 @@ benchmark: $(READY)
 	$(if $(findstring --plot,$(ARGS)),$(BIN)/pip install --quiet --editable '.[plot]')
 	$(BIN)/python -m hack.cluster run $(if $(filter pods,$(ARGS)),,--control-plane-only) -- \
 		$(BIN)/python -m hack.benchmark $(ARGS)
+
+soak: $(READY)
+	$(BIN)/python -m hack.soak $(ARGS)
+
+many-nodes: $(READY)
+	$(BIN)/python -m hack.cluster run --control-plane-only -- $(BIN)/python -m hack.many_nodes $(ARGS)
 
 # Pins the newest versions that pyproject.toml allows.
 requirements: clean

@@ -74,8 +74,15 @@ def etcd(setup: Setup) -> Component:
 
 def apiserver(setup: Setup) -> Component:
     state = setup.state
+    rules = [{"level": "Metadata", "users": [layout.AUDITED_USER]}]
+    policy = state.config / "audit.json"
+    policy.write_text(
+        json.dumps({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": rules})
+    )
     argv: Argv = (
         setup.programs.conda_bin / "kube-apiserver",
+        f"--audit-policy-file={policy}",
+        f"--audit-log-path={state.log('audit')}",
         *_common_flags(setup),
         f"--etcd-servers={_ETCD}",
         "--secure-port=443",

@@ -8,7 +8,7 @@ from pathlib import Path
 from hack.cluster import errors, layout
 
 # Separate users let the API server's logs and managed fields tell the components apart.
-USERS = ("admin", "controller-manager", "scheduler", "kubelet")
+USERS = ("admin", "controller-manager", "scheduler", "kubelet", layout.AUDITED_USER)
 
 # Python 3.13 and later reject a chain that lacks key usages or key identifiers.
 _OPENSSL_CONFIG = f"""\

@@ -9,6 +9,8 @@ SERVICE_RANGE = "10.96.0.0/24"
 NODE_IP = "10.96.0.1"
 POD_RANGE = "10.244.0.0/16"
 API_SERVER = "https://127.0.0.1:443"
+# The API server writes this user's requests to the log named "audit".
+AUDITED_USER = "audited"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,102 @@
+"""Counts what many nodes ask of one real API server. Run it with: make many-nodes."""
+
+import argparse
+import bisect
+import collections
+import contextlib
+import datetime
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from gpu_dra.cluster import pool
+from gpu_dra.cluster.api import Api
+from gpu_dra.mock import MockNode
+from gpu_dra.mock.plugin import Plugin, wait_for
+from hack.cluster import control, layout
+
+# Longer than the watch's longest wait between two attempts.
+_RETURN_SECONDS = 20
+
+
+class Request(NamedTuple):
+    at: float
+    verb: str
+    resource: str
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m hack.many_nodes", description=__doc__)
+    parser.add_argument("--nodes", type=int, default=50)
+    parser.add_argument("--idle", type=float, default=180, help="seconds")
+    parser.add_argument("--outage", type=float, default=30, help="seconds")
+    options = parser.parse_args()
+    state, count = layout.State(Path(os.environ["GPU_DRA_CLUSTER"])), options.nodes
+    with contextlib.ExitStack() as running:
+        folder = Path(running.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        began, api = time.time(), Api(state.kubeconfig())
+        plugins = [running.enter_context(_node(folder / f"n{n}", state, api)) for n in range(count)]
+        wait_for(lambda: len(_slices(api)) == count, "the slices")
+        published = _slices(api)
+        time.sleep(2)
+        _print("Start", _since(began, state), count)
+
+        began = time.time()
+        time.sleep(options.idle)
+        _print(f"Idle for {options.idle:g} s", idle := _since(began, state), count)
+
+        for seconds in (0, options.outage):
+            control.send(state, "stop", "apiserver")
+            began = time.time()
+            time.sleep(seconds)
+            control.send(state, "start", "apiserver")
+            down = time.time() - began
+            time.sleep(_RETURN_SECONDS)
+            _print(f"After {down:.0f} s without the API server", _since(began, state), count)
+
+        if any(plugin.process.poll() is not None for plugin in plugins):
+            sys.exit("A plugin has ended.")
+        if {request.verb for request in idle} - {"watch", "list", "get"}:
+            sys.exit("An idle node wrote.")
+        if _slices(Api(state.kubeconfig())) != published:
+            sys.exit("A slice was rewritten.")
+
+
+def _node(folder: Path, state: layout.State, api: Api) -> Plugin:
+    api.request("POST", "/api/v1/nodes", object, body={"metadata": {"name": folder.name}})
+    MockNode.create(folder / "node", {"h100": 8})
+    kubeconfig = state.kubeconfig(layout.AUDITED_USER)
+    return Plugin(folder, kubeconfig, folder.name, "--mock", str(folder / "node"))
+
+
+def _slices(api: Api) -> list[pool.Slice]:
+    return list(api.request("GET", pool.PATH, dict)["items"])
+
+
+def _since(began: float, state: layout.State) -> list[Request]:
+    requests = []
+    for entry in map(json.loads, state.log("audit").read_text().splitlines()):
+        at = datetime.datetime.fromisoformat(entry["requestReceivedTimestamp"]).timestamp()
+        if entry["stage"] == "RequestReceived" and at >= began:
+            resource = entry.get("objectRef", {}).get("resource", entry["requestURI"])
+            requests.append(Request(at, entry["verb"], resource))
+    return sorted(requests)
+
+
+def _print(phase: str, requests: list[Request], nodes: int) -> None:
+    times = [request.at for request in requests] or [0]
+    peak = max(bisect.bisect(times, at + 1) - number for number, at in enumerate(times))
+    print(
+        f"{phase}: {len(requests) / nodes:.2f} requests for each node, "
+        f"over {times[-1] - times[0]:.1f} s, with at most {peak} from all in one second"
+    )
+    kinds = collections.Counter(f"{request.verb} {request.resource}" for request in requests)
+    for kind, count in sorted(kinds.items()):
+        print(f"  {kind}: {count / nodes:.2f}")
+
+
+main()

@@ -8,8 +8,9 @@ READY := .venv/.ready
 demo: $(READY)
 	$(BIN)/gpu-dra demo
 
+# Many tests wait for other processes, so there are more workers than cores.
 test: $(READY)
-	$(BIN)/pytest --ignore=tests/e2e --numprocesses=auto --dist=worksteal $(ARGS)
+	$(BIN)/pytest --ignore=tests/e2e --numprocesses=$$(($$(nproc) + 2)) --dist=worksteal $(ARGS)
 
 # For the test cluster. docs/install.md builds it for others.
 image: $(READY)

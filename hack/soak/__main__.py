@@ -4,11 +4,12 @@ import argparse
 import collections
 import contextlib
 import itertools
+import math
 import random
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from pathlib import Path
 
@@ -20,8 +21,10 @@ from hack.soak.pods import Pods
 from hack.soak.site import Failure, Footprint, Site
 
 _WORKERS = 4
-# Pools of threads and connections fill up to their peak. A leak of 100 bytes a call is above this.
-_ALLOWANCE = Footprint(kib=3072, threads=_WORKERS, files=2 * _WORKERS)
+# Pools of threads and connections fill up to their peak.
+_ALLOWANCE = Footprint(kib=1024, threads=_WORKERS, files=2 * _WORKERS)
+# In about so many calls a new process fills its caches. Until then, its memory says nothing.
+_WARM_UP_CALLS = 10_000
 
 
 class Soak:
@@ -34,7 +37,7 @@ class Soak:
         """Kills end halfway, so that the second half shows what one process accumulates."""
         site, rounds, began = self._site, self._options.rounds, time.monotonic()
         wait_for(lambda: site.offered() and any(site.plugin.cdi_root.glob("*")), "the slices")
-        start, footprints = site.state(), []
+        start, footprints = site.state(), {}
         with_kills = self._shuffled(*disturbances.FAULTS, *disturbances.KILLS)
         without = self._shuffled(*disturbances.FAULTS)
         for number in range(1, rounds + 1):
@@ -48,13 +51,16 @@ class Soak:
             site.check_processes()
             site.server.requests.clear()
             now = site.footprint(site.plugin), site.footprint(site.supervisor)
-            footprints += [] if has_kills else [now]
+            footprints |= {} if has_kills else {number: now}
             seconds = time.monotonic() - began
             print(f"{self._pods.calls:,} calls, {seconds:.0f} s: plugin {now[0]}, mps {now[1]}")
         self._report()
-        for first, last in zip(footprints[0], footprints[-1], strict=True):
-            if any(b - a > room for a, b, room in zip(first, last, _ALLOWANCE, strict=True)):
-                raise Failure(f"a process grew from {first} to {last}")
+        warm = rounds // 2 + math.ceil(_WARM_UP_CALLS * rounds / self._options.calls)
+        _require_flat(footprints[min(footprints)], footprints[rounds], "threads", "files")
+        if warm < rounds:
+            _require_flat(footprints[warm], footprints[rounds], "kib")
+        else:
+            print("This run is too short to judge memory.")
 
     def _round(self, until: int, troubles: Iterator[Disturbance]) -> None:
         def goes_on() -> bool:
@@ -109,6 +115,12 @@ class Soak:
             print(f"{kind}, {outcome}: {count:,}")
         for name, count in sorted(self._disturbed.items()):
             print(f"{name}: {count}")
+
+
+def _require_flat(before: Sequence[Footprint], after: Sequence[Footprint], *fields: str) -> None:
+    for first, last in zip(before, after, strict=True):
+        if any(getattr(last, f) - getattr(first, f) > getattr(_ALLOWANCE, f) for f in fields):
+            raise Failure(f"a process grew from {first} to {last}")
 
 
 def main() -> None:

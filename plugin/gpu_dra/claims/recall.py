@@ -6,8 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from gpu_dra import errors, log
-from gpu_dra.claims import label
-from gpu_dra.claims.features.metadata import WriteMetadata
+from gpu_dra.claims import features, label
 from gpu_dra.claims.ledger import DamagedError, Ledger
 from gpu_dra.claims.record import FORMAT_VERSION, Record, RecordedStep, in_order
 from gpu_dra.devices.claim_spec import WriteSpec
@@ -41,8 +40,8 @@ class Recall:
         if record := self.inherit(uid):
             return record
         claim, held = label.claim(uid, annotations or {}), held | label.held(annotations or {})
-        files, parts = WriteMetadata(uid, self.site.metadata_root), label.parts(annotations or {})
-        steps = (*self._journaled(uid, held), files, spec)
+        others, parts = features.unjournaled(uid, self.site), label.parts(annotations or {})
+        steps = (*self._journaled(uid, held), *others, spec)
         record = Record(FORMAT_VERSION, claim, tuple(sorted(held)), (), steps, parts)
         self._replace(record, damage)
         return record

@@ -8,13 +8,13 @@ from gpu_dra import errors, log
 from gpu_dra.boot import Boot
 from gpu_dra.claims.claim import ClaimRef
 from gpu_dra.claims.drift import Drift
-from gpu_dra.claims.features.passthrough import BindVfio
 from gpu_dra.claims.kubelet_state import KubeletState
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.claims.lifecycle import UNDO_SECONDS, Lifecycle
 from gpu_dra.claims.record import Record
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import claim_spec
+from gpu_dra.devices.step import GpuStep
 from gpu_dra.devices.vfio import function
 from gpu_dra.errors import PassingError
 from gpu_dra.events import Events
@@ -129,10 +129,11 @@ class Sweep:
     def _may_be_in_use(self, record: Record, deadline: Deadline) -> bool:
         """NVML knows nothing of what is passed through."""
         passed = {part.gpu_uuid for part in record.parts if function.is_named(part.device)}
-        binds = [step for step in record.steps if isinstance(step, BindVfio)]
-        return any(step.tenants(self._node) for step in binds) or any(
+        steps = (step for step in record.steps if isinstance(step, GpuStep))
+        told = {s.gpu_uuid: used for s in steps if (used := s.is_in_use(self._node)) is not None}
+        return any(told.values()) or any(
             self._node.hardware.may_be_in_use(gpu, record.slices_on(gpu), deadline)
-            for gpu in {*record.held} - passed - {step.gpu_uuid for step in binds}
+            for gpu in {*record.held} - passed - told.keys()
         )
 
     def _release_abandoned(self, claim: ClaimRef) -> None:

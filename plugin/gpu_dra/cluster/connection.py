@@ -7,6 +7,7 @@ import contextlib
 import ssl
 import time
 import urllib.request
+import weakref
 from ipaddress import ip_address, ip_network
 from pathlib import Path
 
@@ -42,6 +43,8 @@ class Connection:
                 f"cannot use {source}: {type(error).__name__}: {error}; "
                 "set KUBECONFIG to a working kubeconfig, or run the plugin in a pod"
             ) from error
+        # Once it has been replaced, and the last request on it has ended.
+        weakref.finalize(self, self._http.close).atexit = False
         self._user, self._token_read_at = config.user, time.monotonic()
         self._server_name = fields.get("tls-server-name")
 

@@ -99,6 +99,10 @@ class GpuStep(Step, frozen=True):
                 self.revert(change.memo, node, deadline)
         node.journal.leave(self.gpu_uuid, self.key, self.claim_uid)
 
+    def is_in_use(self, node: Node) -> bool | None:
+        """For a step that takes its GPU out of NVML's sight. None leaves the question to NVML."""
+        return None
+
     def change(self, node: Node) -> Change | None:
         return node.journal.change(self.gpu_uuid, self.key)
 

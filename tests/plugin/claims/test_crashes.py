@@ -2,8 +2,12 @@
 
 import itertools
 import json
+import os
 import re
+import select
 import signal
+import subprocess
+import sys
 import typing
 from pathlib import Path
 
@@ -11,12 +15,14 @@ import grpc
 import pytest
 
 from gpu_dra.claims.record import RecordedStep
+from gpu_dra.mock.kubelet import Kubelet, handshake
+from gpu_dra.mock.plugin import wait_for
 from tests import mig, scenarios, sharing
 from tests.go_plugin import GoPlugin
 from tests.rig import NODE_NAME
 from tests.scenarios import SCENARIOS
 
-KILLER = Path(__file__).parents[2] / "killer"
+KILLER = Path(__file__).parents[2] / "killer.py"
 UNSTEADY = re.compile(r"roster.json$|\.pid$|\.log$")
 
 
@@ -25,15 +31,16 @@ class Victim:
         self._node = node
         self._plan = folder / "kill-plan"
         self._plan.touch()
-        environment = {"PYTHONPATH": str(KILLER), "KILL_PLAN": str(self._plan)}
         gates = ",".join(f"{gate}=true" for gate in gates)
         scenarios.set_up(node)
-        self.plugin = new_plugin(
-            "--feature-gates",
-            gates,
-            "--consumable-shares",
-            scenarios.SHARES,
-            environment=environment,
+        self.plugin = new_plugin("--feature-gates", gates, "--consumable-shares", scenarios.SHARES)
+        self._log = folder / "victim.log"
+        self._killer = subprocess.Popen(
+            [sys.executable, "-P", KILLER, self._plan, self._log, *self.plugin.command[3:]],
+            env={"PATH": os.environ["PATH"]},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
         )
         self._rounds = itertools.count()
         self._start()
@@ -50,8 +57,7 @@ class Victim:
             self.call(method, claim)
             return False
         except grpc.RpcError:
-            assert self.plugin.process.wait(10) == -signal.SIGKILL
-            self.kubelet.channel.close()
+            self._await_death()
             self._plan.write_text("")
             self._start()
             return True
@@ -61,18 +67,32 @@ class Victim:
     def state(self):
         folders = (self.plugin.cdi_root, self.plugin.state_folder)
         paths = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+        paths = [path for path in paths if path.name != "roster.json.tmp"]  # A scan is saving.
         files = {path: b"" if UNSTEADY.search(str(path)) else path.read_bytes() for path in paths}
         return scenarios.without_mig_uuids((self._node.show(), sorted(files.items())))
 
     def restart(self):
-        self.kubelet.channel.close()
-        self.plugin.process.kill()
-        self.plugin.process.wait()
+        self._kill()
         self._start()
 
+    def close(self):
+        with self._killer:
+            self._kill()
+
+    def _kill(self):
+        os.kill(self._pid, signal.SIGKILL)
+        self._await_death()
+
+    def _await_death(self):
+        self.kubelet.channel.close()
+        assert select.select([self._killer.stdout], [], [], 10)[0], self._log.read_text()
+        assert int(self._killer.stdout.readline()) == -signal.SIGKILL
+
     def _start(self):
-        self.plugin.start()
-        self.kubelet = self.plugin.register()
+        self._killer.stdin.write(b"\n")
+        self._pid = int(self._killer.stdout.readline())
+        wait_for(lambda: "serving" in self._log.read_text(), "the start")
+        self.kubelet = Kubelet(handshake(self.plugin.sockets.registration).endpoint)
 
 
 @pytest.fixture
@@ -86,8 +106,7 @@ def victim(new_plugin, node, folder, supervisor, scenario):
     gates = scenarios.GATES - (set() if "metadata" in scenario else {"DeviceMetadata"})
     victim = Victim(new_plugin, node, folder, gates)
     yield victim
-    victim.kubelet.channel.close()
-    victim.plugin.stop()
+    victim.close()
 
 
 def allocate(server, name):
@@ -110,8 +129,9 @@ def test_after_a_kill_at_any_point_the_next_call_ends_in_the_right_state(
     for number in itertools.count(1):
         for when in ("before", "after"):
             victim.call("prepare" if killed_in == "unprepare" else "unprepare", claim)
-            if not victim.dies_in(killed_in, claim, f"{when} {number}"):
-                assert (when, number > 3) == ("before", True)
+            # A scan's side effects count too, so one call can have fewer than the last.
+            if not victim.dies_in(killed_in, claim, f"{when} {number}") and when == "before":
+                assert number > 3
                 return
             assert (victim.call(then, claim), victim.state()) == expected[then], (when, number)
 

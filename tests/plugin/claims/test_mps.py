@@ -12,7 +12,7 @@ from gpu_dra.claims.features import mps as step
 from gpu_dra.deadline import Deadline
 from gpu_dra.errors import PluginError
 from gpu_dra.mock.plugin import MpsSupervisor, wait_for
-from gpu_dra.mps import keeper
+from gpu_dra.mps import health, keeper
 from gpu_dra.mps.control import Control, Host
 from gpu_dra.mps.folder import DaemonFolder, Settings, Status, Wish
 from tests import mig, observe, sharing
@@ -252,14 +252,14 @@ def test_a_daemon_that_hangs_is_reported_and_in_the_end_replaced(
     os.kill(hung := sharing.pid(daemon), signal.SIGSTOP)
     with pytest.raises(PluginError, match="did not finish"):
         keeping.sync(Deadline.after(20), is_wanted=True)
-    assert "does not answer" in step.troubles(folder / "mps", "boot")["gpu-0"]
+    assert "does not answer" in health.troubles(folder / "mps", "boot")["gpu-0"]
 
     if recovers:
         os.kill(hung, signal.SIGCONT)
     while keeping.needs_tending():
         with contextlib.suppress(PluginError):
             keeping.tend()
-    troubles = step.troubles(folder / "mps", "boot")
+    troubles = health.troubles(folder / "mps", "boot")
     assert (sharing.pid(daemon) == hung, not troubles) == (recovers, recovers)
     keeping.close()
 

@@ -114,7 +114,7 @@ def test_the_daemon_imports_only_what_it_runs(folder, server):
         wait_for(server.slices, "the slice")
     modules = {line.rpartition("|")[2].strip() for line in plugin.log().splitlines()}
     assert "grpc" in modules
-    assert not {"rich", "http.server", "gpu_dra.mock", "anyio.abc", "h2.config"} & modules
+    assert not {"rich", "http.server", "gpu_dra.mock", "anyio._core", "hpack"} & modules
 
 
 def test_the_demo_shows_every_stage_and_ends(tmp_path):

@@ -2,6 +2,7 @@
 
 from gpu_dra.claims.features import gpus, metadata, mig, mps, passthrough, time_slice
 from gpu_dra.devices.compute_mode import SetComputeMode
+from gpu_dra.devices.step import Site
 
 NEEDS = (gpus.needs, mig.needs, time_slice.needs, mps.needs, passthrough.needs, metadata.needs)
 
@@ -15,3 +16,8 @@ Steps = (
     | passthrough.BindVfio
     | metadata.WriteMetadata
 )
+
+
+def unjournaled(claim_uid: str, site: Site) -> tuple[Steps, ...]:
+    """What a claim whose record is lost may have, beside the changes in its GPUs' journals."""
+    return (metadata.WriteMetadata(claim_uid, site.metadata_root),)

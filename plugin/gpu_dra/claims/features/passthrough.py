@@ -112,7 +112,7 @@ class BindVfio(GpuStep, frozen=True, tag="vfio"):
         wanted = {self.address: Binding(NVIDIA_DRIVER)} | before.bindings
         # Unbinding would wait for the virtual machine, for ever.
         is_to_move = pci.driver(host, self.address) != wanted[self.address].driver
-        if is_to_move and (users := self.tenants(node)):
+        if is_to_move and (users := self._tenants(node)):
             raise PassingError(f"{self.address} is still open in {users}; end that")
 
         def restore(drivers: Drivers) -> None:
@@ -125,7 +125,10 @@ class BindVfio(GpuStep, frozen=True, tag="vfio"):
         if before.is_persistent and pci.driver(host, self.address) == NVIDIA_DRIVER:
             smi.set_persistence(node.roots.driver, self.address, on=True)
 
-    def tenants(self, node: Node) -> str:
+    def is_in_use(self, node: Node) -> bool:
+        return bool(self._tenants(node))
+
+    def _tenants(self, node: Node) -> str:
         """The processes that have it open through VFIO."""
         return _users(self._vfio_nodes(node), node)
 

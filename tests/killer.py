@@ -1,7 +1,10 @@
-"""Makes a plugin kill itself at a chosen side effect. Python loads it through PYTHONPATH.
+"""Starts plugins that kill themselves at a chosen side effect: python killer.py PLAN LOG ARGS...
 
-The file that KILL_PLAN names holds `before N` or `after N`, or nothing. Side effects are what
-Python audits as such, so this knows no step and no file of the plugin.
+The file PLAN holds `before N` or `after N`, or nothing. Side effects are what Python audits as
+such, so this knows no step and no file of the plugin.
+
+The crash tests start a thousand plugins, so each is forked after the imports. A line on standard
+input starts one, and is answered with its process id and later with its exit status.
 """
 
 import os
@@ -10,11 +13,13 @@ import sys
 import threading
 import traceback
 
+from gpu_dra.cli import lean, main
+
 CHANGES = {
     *("os.chmod", "os.link", "os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink"),
     *("os.truncate", "os.kill", "subprocess.Popen", "socket.connect"),
 }
-PLAN = os.open(os.environ["KILL_PLAN"], os.O_RDONLY)
+PLAN = os.open(sys.argv[1], os.O_RDONLY)
 seen = {}
 
 
@@ -54,4 +59,17 @@ def audit(event, arguments):
                 sys.setprofile(lambda frame, kind, _: frame.f_code is audit.__code__ or die())
 
 
-sys.addaudithook(audit)
+with lean.importing():
+    for module in ("gpu_dra.cli.daemon", "gpu_dra.mock", "httpcore2"):
+        __import__(module)
+
+while sys.stdin.readline():
+    log = os.open(sys.argv[2], os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    if not (child := os.fork()):
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        sys.addaudithook(audit)
+        main.main(sys.argv[3:])
+    os.close(log)
+    print(child, flush=True)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)

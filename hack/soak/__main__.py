@@ -4,7 +4,6 @@ import argparse
 import collections
 import contextlib
 import itertools
-import math
 import random
 import sys
 import tempfile
@@ -23,7 +22,7 @@ from hack.soak.site import Failure, Footprint, Site
 _WORKERS = 4
 # Pools of threads and connections fill up to their peak.
 _ALLOWANCE = Footprint(kib=1024, threads=_WORKERS, files=2 * _WORKERS)
-# In about so many calls a new process fills its caches. Until then, its memory says nothing.
+# A new process's memory takes about so many calls to settle.
 _WARM_UP_CALLS = 10_000
 
 
@@ -37,7 +36,7 @@ class Soak:
         """Kills end halfway, so that the second half shows what one process accumulates."""
         site, rounds, began = self._site, self._options.rounds, time.monotonic()
         wait_for(lambda: site.offered() and any(site.plugin.cdi_root.glob("*")), "the slices")
-        start, footprints = site.state(), {}
+        start, footprints = site.state(), list[Sequence[Footprint]]()
         with_kills = self._shuffled(*disturbances.FAULTS, *disturbances.KILLS)
         without = self._shuffled(*disturbances.FAULTS)
         for number in range(1, rounds + 1):
@@ -51,14 +50,13 @@ class Soak:
             site.check_processes()
             site.server.requests.clear()
             now = site.footprint(site.plugin), site.footprint(site.supervisor)
-            footprints |= {} if has_kills else {number: now}
+            footprints += [] if has_kills else [now]
             seconds = time.monotonic() - began
             print(f"{self._pods.calls:,} calls, {seconds:.0f} s: plugin {now[0]}, mps {now[1]}")
         self._report()
-        warm = rounds // 2 + math.ceil(_WARM_UP_CALLS * rounds / self._options.calls)
-        _require_flat(footprints[min(footprints)], footprints[rounds], "threads", "files")
-        if warm < rounds:
-            _require_flat(footprints[warm], footprints[rounds], "kib")
+        _require_flat(footprints, "threads", "files")
+        if self._options.calls / 4 >= _WARM_UP_CALLS:
+            _require_flat(footprints, "kib")
         else:
             print("This run is too short to judge memory.")
 
@@ -117,10 +115,12 @@ class Soak:
             print(f"{name}: {count}")
 
 
-def _require_flat(before: Sequence[Footprint], after: Sequence[Footprint], *fields: str) -> None:
-    for first, last in zip(before, after, strict=True):
-        if any(getattr(last, f) - getattr(first, f) > getattr(_ALLOWANCE, f) for f in fields):
-            raise Failure(f"a process grew from {first} to {last}")
+def _require_flat(rounds: Sequence[Sequence[Footprint]], *fields: str) -> None:
+    """Compares each process's peak in the later rounds with that in the earlier ones."""
+    for footprints, field in itertools.product(zip(*rounds, strict=True), fields):
+        values, half = [getattr(one, field) for one in footprints], len(rounds) // 2
+        if max(values[half:]) - max(values[:half]) > getattr(_ALLOWANCE, field):
+            raise Failure(f"a process grows in {field}: {values}")
 
 
 def main() -> None:
@@ -140,7 +140,7 @@ def main() -> None:
         try:
             Soak(site, options).run()
         except (Failure, PluginError) as failure:
-            sys.exit(f"{site.plugin.log()[-20_000:]}\nThe soak failed: {failure}")
+            sys.exit(f"{site.plugin.log()[-5000:]}\nThe soak failed: {failure}")
     print("The soak passed.")
 
 

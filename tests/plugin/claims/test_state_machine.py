@@ -12,7 +12,7 @@ from unittest import mock
 
 import msgspec
 import pytest
-from hypothesis import Phase, settings, stateful
+from hypothesis import Phase, seed, settings, stateful
 from hypothesis import strategies as st
 
 from gpu_dra import errors
@@ -342,8 +342,11 @@ class Node(stateful.RuleBasedStateMachine):
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_six_rules_hold_after_every_move(monkeypatch):
+@pytest.mark.parametrize("number", range(3))
+def test_the_six_rules_hold_after_every_move(monkeypatch, number):
+    """In three parts, so that workers can share it."""
     monkeypatch.setattr(session, "_EVENT_SECONDS", 0.01)
     stateful.run_state_machine_as_test(
-        Node, settings=settings(phases=[Phase.generate], max_examples=30, stateful_step_count=30)
+        seed(number)(lambda: Node()),
+        settings=settings(phases=[Phase.generate], max_examples=10, stateful_step_count=30),
     )

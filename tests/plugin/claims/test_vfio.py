@@ -13,6 +13,7 @@ import pytest
 from gpu_dra import nvml
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import pci
+from gpu_dra.devices.scan import survey
 from gpu_dra.devices.shares import Shares
 from gpu_dra.devices.vfio.kernel import Linux
 from gpu_dra.errors import PluginError
@@ -504,3 +505,18 @@ def test_on_linux_the_users_of_a_node_are_found_by_its_name(folder):
             [],
         )
     assert kernel.users(str(node)) == []
+
+
+@pytest.mark.parametrize("device", ["gpu-vfio-0", "gpu-1"])
+def test_the_next_claim_waits_for_a_gpu_that_is_back_and_slow_to_answer(
+    rig, node, uuids, monkeypatch, device
+):
+    monkeypatch.setattr(survey, "PATIENCE_SECONDS", 0.05)
+    claim = rig.prepared("gpu-vfio-0")
+    rig.scan()
+    # So that a scan sees it back with the driver while the claim still has it.
+    node.bind(uuids["gpu-1"], "nvidia")
+    rig.scan()
+    node.fault("nvmlDeviceGetName", delay=1, gpu=uuids["gpu-1"], times=1)
+    rig.unprepare(claim)
+    rig.prepared(device)

@@ -15,6 +15,7 @@ from gpu_dra.devices.vfio.function import Function
 
 Entry = Gpu | Withheld
 _LENT = "it is passed through"
+_UNANSWERED = "it has not answered yet"
 
 
 class Roster(msgspec.Struct, frozen=True):
@@ -73,7 +74,7 @@ class Roster(msgspec.Struct, frozen=True):
         """These are passed through, or on their way."""
         gone = [gpu for gpu in self.gpus if gpu.pci_address in addresses]
         entries = tuple(
-            Withheld(str(address), _LENT, entry.uuid, address) if address in addresses else entry
+            _with_loan(entry, address, is_lent=address in addresses)
             for entry, address in zip(self.entries, self.addresses, strict=False)
         )
         return replace(
@@ -138,4 +139,12 @@ class Roster(msgspec.Struct, frozen=True):
 
 
 def _unanswered(index: int) -> Withheld:
-    return Withheld(f"NVML index {index}", "it has not answered yet", pending=True)
+    return Withheld(f"NVML index {index}", _UNANSWERED, pending=True)
+
+
+def _with_loan(entry: Entry, address: str | None, *, is_lent: bool) -> Entry:
+    if is_lent:
+        return Withheld(str(address), _LENT, entry.uuid, address)
+    if isinstance(entry, Withheld) and entry.reason == _LENT:  # It is back, and is waited for.
+        return replace(entry, reason=_UNANSWERED, pending=True)
+    return entry

@@ -15,7 +15,8 @@ from hack.benchmark.calls import Figure
 from hack.benchmark.claims import Claims, Json
 from hack.cluster import images
 
-_WAYS = {"8 pods": (8, ""), "50 pods on shares": (50, "4Gi")}
+# All shares fit on one GPU, as the 1.34 scheduler stops once a slice's first device is full.
+_WAYS = {"8 pods": (8, ""), "50 pods on shares": (50, "512Mi")}
 # The kubelet repeats a failed call after a minute or more.
 _SECONDS = 600
 _numbers = itertools.count()

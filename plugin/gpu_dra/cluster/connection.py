@@ -1,4 +1,4 @@
-"""The HTTP client for a kubeconfig, or for the pod's service account.
+"""The HTTP connections for a kubeconfig, or for the pod's service account.
 
 lightkube reads them and sets up TLS and tokens. This adds what client-go does and it does not.
 """
@@ -20,7 +20,7 @@ from gpu_dra.errors import PluginError
 
 # No cap, or slow requests would hold up the others. Idle connections save the next TLS handshake.
 _LIMITS = httpx2.Limits(max_connections=None, max_keepalive_connections=16, keepalive_expiry=90)
-# lightkube reads a token's file again only after a 401, but an old token works on for a year.
+# A rotated token works on for a year, so waiting for a 401 would keep a stale one in use.
 TOKEN_SECONDS = 60.0
 
 
@@ -35,8 +35,8 @@ class Connection:
             settings["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
             self.server = config.cluster.server.rstrip("/")
             proxy = fields.get("proxy-url") or proxy_for(self.server)
-            settings |= {"proxy": proxy, "trust_env": False, "limits": _LIMITS}
-            self._http = httpx2.Client(**settings)
+            # A whole client would add cookies and redirects, and a third to each request's time.
+            self._http = httpx2.HTTPTransport(settings["verify"], limits=_LIMITS, proxy=proxy)
         except Exception as error:  # lightkube lets the errors of its parsers through.
             source = f"the kubeconfig {kubeconfig}" if kubeconfig else "the pod's service account"
             raise PluginError(
@@ -45,17 +45,18 @@ class Connection:
             ) from error
         # Once it has been replaced, and the last request on it has ended.
         weakref.finalize(self, self._http.close).atexit = False
-        self._user, self._token_read_at = config.user, time.monotonic()
+        self._user, self._auth = config.user, settings["auth"]
+        self._token_read_at = time.monotonic()
         self._server_name = fields.get("tls-server-name")
 
     def send(self, request: httpx2.Request, timeout: httpx2.Timeout) -> httpx2.Response:
         """The caller reads and closes the response."""
         if time.monotonic() - self._token_read_at > TOKEN_SECONDS:
-            self._token_read_at = time.monotonic()
-            if auth := client_adapter.user_auth(self._user):
-                self._http.auth = auth
+            self._auth, self._token_read_at = client_adapter.user_auth(self._user), time.monotonic()
+        if self._auth:
+            request = next(self._auth.sync_auth_flow(request))
         request.extensions = {"timeout": timeout.as_dict(), "sni_hostname": self._server_name}
-        return self._http.send(request, stream=True)
+        return self._http.handle_request(request)
 
 
 def _read(kubeconfig: Path | None) -> tuple[lightkube.SingleConfig, dict[str, str]]:

@@ -27,22 +27,26 @@ class Request(NamedTuple):
     at: float
     verb: str
     resource: str
+    uri: str
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m hack.many_nodes", description=__doc__)
     parser.add_argument("--nodes", type=int, default=50)
-    parser.add_argument("--idle", type=float, default=180, help="seconds")
+    parser.add_argument("--idle", type=float, default=630, help="seconds; a resync takes 600")
+    parser.add_argument("--feature-gates", default="")
     parser.add_argument("--outage", type=float, default=30, help="seconds")
     options = parser.parse_args()
     state, count = layout.State(Path(os.environ["GPU_DRA_CLUSTER"])), options.nodes
     with contextlib.ExitStack() as running:
         folder = Path(running.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         began, api = time.time(), Api(state.kubeconfig())
-        plugins = [running.enter_context(_node(folder / f"n{n}", state, api)) for n in range(count)]
-        wait_for(lambda: len(_slices(api)) == count, "the slices")
-        published = _slices(api)
+        plugins = [_node(folder / f"n{n}", state, api, options.feature_gates) for n in range(count)]
+        for plugin in plugins:
+            running.enter_context(plugin)
+        wait_for(lambda: all("published" in plugin.log() for plugin in plugins), "the slices", 300)
         time.sleep(2)
+        published = _slices(api)
         _print("Start", _since(began, state), count)
 
         began = time.time()
@@ -56,21 +60,27 @@ def main() -> None:
             control.send(state, "start", "apiserver")
             down = time.time() - began
             time.sleep(_RETURN_SECONDS)
-            _print(f"After {down:.0f} s without the API server", _since(began, state), count)
+            _print(
+                f"After {down:.0f} s without the API server", back := _since(began, state), count
+            )
+            if len({request.uri for request in back if request.verb == "list"}) != count:
+                sys.exit("Not every node has come back.")
 
         if any(plugin.process.poll() is not None for plugin in plugins):
             sys.exit("A plugin has ended.")
-        if {request.verb for request in idle} - {"watch", "list", "get"}:
+        if {request.verb for request in idle} - {"watch", "list", "get", "dry run"}:
             sys.exit("An idle node wrote.")
         if _slices(Api(state.kubeconfig())) != published:
             sys.exit("A slice was rewritten.")
 
 
-def _node(folder: Path, state: layout.State, api: Api) -> Plugin:
+def _node(folder: Path, state: layout.State, api: Api, gates: str) -> Plugin:
     api.request("POST", "/api/v1/nodes", object, body={"metadata": {"name": folder.name}})
     MockNode.create(folder / "node", {"h100": 8})
     kubeconfig = state.kubeconfig(layout.AUDITED_USER)
-    return Plugin(folder, kubeconfig, folder.name, "--mock", str(folder / "node"))
+    return Plugin(
+        folder, kubeconfig, folder.name, f"--mock={folder}/node", f"--feature-gates={gates}"
+    )
 
 
 def _slices(api: Api) -> list[pool.Slice]:
@@ -83,7 +93,8 @@ def _since(began: float, state: layout.State) -> list[Request]:
         at = datetime.datetime.fromisoformat(entry["requestReceivedTimestamp"]).timestamp()
         if entry["stage"] == "RequestReceived" and at >= began:
             resource = entry.get("objectRef", {}).get("resource", entry["requestURI"])
-            requests.append(Request(at, entry["verb"], resource))
+            verb = "dry run" if "dryRun" in entry["requestURI"] else entry["verb"]
+            requests.append(Request(at, verb, resource, entry["requestURI"]))
     return sorted(requests)
 
 

@@ -17,6 +17,8 @@ from hack.benchmark.claims import Claims
 # The kubelet's default limit of pods on a node.
 FULL_NODE = 110
 _SINGLE_CALLS = 50
+# One lap takes a quarter of a second, which one hiccup of the machine can fill.
+_LAPS = 20
 
 
 def start_and_measure(command: list[str], claims: Claims, idle_seconds: float) -> Iterator[Figure]:
@@ -40,7 +42,7 @@ def measure(
         # A plugin that goes on running must not be left holding GPUs.
         finally_.callback(client.unprepare, *singles, *few, *many)
         calls = Calls(client)
-        prepare, unprepare = calls.one_by_one(singles)
+        prepare, unprepare = calls.one_by_one(singles * _LAPS)
         yield "One prepare (ms)", prepare
         yield "One unprepare (ms)", unprepare
         yield f"{len(few)} prepares at once (ms)", calls.prepare(few)

@@ -35,7 +35,9 @@ class Soak:
     def run(self) -> None:
         """Kills end halfway, so that the second half shows what one process accumulates."""
         site, rounds, began = self._site, self._options.rounds, time.monotonic()
-        wait_for(lambda: site.offered() and any(site.plugin.cdi_root.glob("*")), "the slices")
+        whole = {*site.uuids, asks.VFIO_DEVICE} - {asks.STATIC_GPU}
+        wait_for(lambda: whole <= {*site.offered()}, "the slices")
+        wait_for(lambda: any(site.plugin.cdi_root.glob("*.yaml")), "the driver's spec")
         start, footprints = site.state(), list[Sequence[Footprint]]()
         with_kills = self._shuffled(*disturbances.FAULTS, *disturbances.KILLS)
         without = self._shuffled(*disturbances.FAULTS)
@@ -53,6 +55,7 @@ class Soak:
             footprints += [] if has_kills else [now]
             seconds = time.monotonic() - began
             print(f"{self._pods.calls:,} calls, {seconds:.0f} s: plugin {now[0]}, mps {now[1]}")
+        self._hang_programs(start)
         self._report()
         _require_flat(footprints, "threads", "files")
         if self._options.calls / 4 >= _WARM_UP_CALLS:
@@ -98,6 +101,20 @@ class Soak:
                 if error:
                     raise Failure(f"{kind} fails on an empty and healthy node: {error}")
 
+    def _hang_programs(self, start: set[str]) -> None:
+        """Other hangs are ended for the plugin. These it has to end itself."""
+
+        def must_fail(kind: str, gpu: str) -> None:
+            with self._pods.run(asks.Ask(kind, (gpu,), (gpu,)), random.Random(0)) as error:
+                if not error:
+                    raise Failure(f"{kind} was prepared though its program hangs")
+
+        for program in disturbances.PROGRAMS:
+            self._site.node.fault(program, delay=600, times=1)
+        with futures.ThreadPoolExecutor() as threads:
+            list(threads.map(must_fail, ("time slice", "MPS"), ("gpu-2", "gpu-3")))
+        self._await_state(start)
+
     def _await_state(self, start: set[str]) -> None:
         try:
             wait_for(lambda: self._site.state() == start, "the state of the start", 60)
@@ -113,6 +130,10 @@ class Soak:
             print(f"{kind}, {outcome}: {count:,}")
         for name, count in sorted(self._disturbed.items()):
             print(f"{name}: {count}")
+        seen = {*self._disturbed, *(outcome for _, outcome in self._pods.outcomes)}
+        wanted = {trouble.__name__ for trouble in (*disturbances.FAULTS, *disturbances.KILLS)}
+        if missing := {*wanted, "refused as taken"} - seen:
+            raise Failure(f"it never came to {sorted(missing)}; raise --calls, or lower --calm")
 
 
 def _require_flat(rounds: Sequence[Sequence[Footprint]], *fields: str) -> None:

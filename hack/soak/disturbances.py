@@ -21,11 +21,11 @@ _CHANGES = (
     "nvmlGpuInstanceDestroy",
     "nvmlDeviceSetComputeMode",
 )
-_PROGRAMS = ("nvidia-smi", "nvidia-cuda-mps-control")
+PROGRAMS = ("nvidia-smi", "nvidia-cuda-mps-control")
 
 
 def refusals(site: Site, dice: random.Random) -> None:
-    for name in dice.sample((*_CHANGES, *_PROGRAMS, "bind", "unbind"), 3):
+    for name in dice.sample((*_CHANGES, *PROGRAMS, "bind", "unbind"), 3):
         error = "EIO" if "bind" in name else dice.choice(("UNKNOWN", "IN_USE"))
         site.node.fault(name, error=error, times=dice.randint(1, 4))
     _last(dice)
@@ -33,7 +33,7 @@ def refusals(site: Site, dice: random.Random) -> None:
 
 
 def hangs(site: Site, dice: random.Random) -> None:
-    for name in dice.sample((*_CHANGES, *_PROGRAMS, "nvmlDeviceGetMemoryInfo", "unbind"), 2):
+    for name in dice.sample((*_CHANGES, *PROGRAMS, "nvmlDeviceGetMemoryInfo", "unbind"), 2):
         site.node.fault(name, delay=600, times=1)
     _last(dice)
     site.node.clear_faults()

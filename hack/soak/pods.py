@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import random
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -19,6 +20,7 @@ from hack.soak.site import Failure, Site
 _BLIND = 0.1
 _REPEATS = 0.2
 _UNPREPARE_SECONDS = 120
+_DIED = "the plugin died"
 
 
 class Pods:
@@ -57,6 +59,8 @@ class Pods:
                     raise Failure(f"{claim} is double-booked: {ask} beside {rivals}")
                 self._running.add(ask)
         if error:
+            if error != _DIED and "rollback failed" not in error:
+                self._require_no_files(claim, f"failed ({error})")
             yield error
         else:
             self._check(claim, ask, resets)
@@ -79,16 +83,23 @@ class Pods:
             wait_for(is_released, f"the unprepare of {claim}, {ask}", _UNPREPARE_SECONDS)
         except Exception as error:
             raise Failure(f"{error}: {errors[-1]}") from error
-        if any(self._site.plugin.cdi_root.glob(f"*{claim.uid}*")):
-            raise Failure(f"{claim} was unprepared, but its spec is there")
+        self._require_no_files(claim, "was unprepared")
         self._site.server.delete(claim)
         with self._guard:
             self._allocated.discard(ask)
 
+    def _require_no_files(self, claim: ClaimRef, what: str) -> None:
+        if files := self._site.plugin.files_of(claim):
+            raise Failure(f"{claim} {what}, but has left {files}")
+
     def _check(self, claim: ClaimRef, ask: Ask, resets: list[int]) -> None:
         site = self._site
         gpus = [site.gpu(name) for name in ask.gpus]
-        has_spec = any(site.plugin.cdi_root.glob(f"*{claim.uid}.yaml"))
+        spec = site.spec(claim.uid)
+        minors = [] if ask.kind == "VFIO" else sorted(gpu["minor"] for gpu in gpus)
+        has_spec = (
+            spec and sorted(map(int, re.findall(r'"path":"/dev/nvidia(\d+)"', spec))) == minors
+        )
         if resets != [site.resets[gpu] for gpu in ask.gpus] or any(n % 2 for n in resets):
             return  # A reset undoes what was set up.
         if not (has_spec and all(map(ask.is_met_by, gpus))):
@@ -104,8 +115,11 @@ class Pods:
         except grpc.RpcError as failure:
             if failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise Failure(f"a call for {claim} got no answer") from failure
-            grpc.channel_ready_future(self._site.kubelet.channel).result(60)
-            return "the plugin died"
+            try:
+                grpc.channel_ready_future(self._site.kubelet.channel).result(60)
+            except grpc.FutureTimeoutError:
+                raise Failure("the plugin has stopped serving") from failure
+            return _DIED
         if "report this bug" in error:
             raise Failure(error)
         return error

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpu_dra.devices.claim_spec import WriteSpec
 from gpu_dra.mock import MockNode, kubelet
 from gpu_dra.mock.api_server import ApiServer
 from gpu_dra.mock.plugin import MpsSupervisor, Plugin
@@ -60,6 +61,11 @@ class Site:
 
     def gpu(self, name: str) -> dict[str, Any]:
         return dict(next(g for g in self.node.show()["gpus"] if g["uuid"] == self.uuids[name]))
+
+    def spec(self, claim_uid: str) -> str:
+        with contextlib.suppress(FileNotFoundError):
+            return Path(WriteSpec(claim_uid, str(self.plugin.cdi_root)).file).read_text()
+        return ""
 
     def offered(self) -> dict[str, bool]:
         """Whether each device has a taint."""

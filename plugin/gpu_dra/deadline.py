@@ -46,10 +46,16 @@ class Deadline:
         except PassingError as error:
             if self.remaining() <= _SLICE + error.pause:
                 raise
-            time.sleep(error.pause)
+            self._sleep(error.pause)
         return tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(PassingError),
             wait=ASKED_PAUSE + tenacity.wait_random_exponential(multiplier=0.1, min=0.05, max=1),
             stop=lambda state: state.upcoming_sleep + _SLICE >= self.remaining(),
+            sleep=self._sleep,
             reraise=True,
         )(attempt)
+
+    def _sleep(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while (left := min(end - time.monotonic(), self.remaining())) > 0:
+            time.sleep(min(left, _SLICE))

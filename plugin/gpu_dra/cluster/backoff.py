@@ -31,6 +31,7 @@ def until_done(
         retry=tenacity.retry_if_exception_type(PluginError),
         wait=ASKED_PAUSE + tenacity.wait_random_exponential(seconds[0], max=seconds[1], min=0.05),
         stop=tenacity.stop_when_event_set(stopping),
+        sleep=stopping.wait,  # type: ignore[arg-type]
         before_sleep=report,
         retry_error_callback=lambda _: None,
     )(attempt)

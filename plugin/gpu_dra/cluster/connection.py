@@ -28,8 +28,7 @@ class Connection:
     def __init__(self, kubeconfig: Path | None) -> None:
         try:
             config, fields = _read(kubeconfig)
-            if config.user and config.user.exec:
-                raise ValueError("its user runs a program; give it a token or a certificate")
+            _adjust_user(config)
             settings = client_adapter.ConnectionParams().httpx_params(config)
             # Python 3.13 would refuse CAs that every other part of the cluster accepts.
             settings["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
@@ -71,6 +70,15 @@ def _read(kubeconfig: Path | None) -> tuple[lightkube.SingleConfig, dict[str, st
     return config, clusters.get(config.context.cluster, {})
 
 
+def _adjust_user(config: lightkube.SingleConfig) -> None:
+    if config.user is None or config.user.exec:
+        kind = "runs a program" if config.user else "is missing"
+        raise ValueError(f"its user {kind}; give it a token or a certificate")
+    if config.user.token_file:
+        config.user.token_file = str(config.abs_file(config.user.token_file))
+    config.user.token = config.user.token and config.user.token.strip()
+
+
 def proxy_for(url: str) -> str | None:
     """By Go's rules, which know no ALL_PROXY and take address ranges in NO_PROXY."""
     server, proxies = httpx2.URL(url), urllib.request.getproxies_environment()
@@ -80,5 +88,6 @@ def proxy_for(url: str) -> str | None:
             if entry == "*" or ip_address(server.host) in ip_network(entry, strict=False):
                 return None
     bypasses = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-    proxy = None if bypasses(server.netloc.decode(), proxies) else proxies.get(server.scheme)
+    address = f"{server.host}:{server.port or 443}"
+    proxy = None if bypasses(address, proxies) else proxies.get(server.scheme)
     return proxy and (proxy if "://" in proxy else f"http://{proxy}")

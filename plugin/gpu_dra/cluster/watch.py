@@ -36,17 +36,19 @@ class SliceWatch:
         self._node_name = node_name
         self._on_change = on_change
         self._resume_from = ""
+        self._due = 0.0
 
     def turn(self, stopping: threading.Event) -> None:
-        complaint, start = "the watch on the ResourceSlices broke", time.monotonic()
+        complaint = "the watch on the ResourceSlices broke"
         backoff.until_done(self._watch, complaint, stopping, RETRY_SECONDS)
-        if time.monotonic() - start < WATCH_SECONDS[0]:  # A server that stops in good order.
+        if time.monotonic() < self._due:  # A server that stops in good order ends them all.
             stopping.wait(random.uniform(0, RETRY_SECONDS[0]))
 
     def _watch(self) -> None:
         # After any failure, a 410 included, the next watch starts afresh.
         version, self._resume_from = self._resume_from, ""
         seconds = random.randint(*WATCH_SECONDS)
+        self._due = time.monotonic() + seconds
         query = {
             "watch": "true",
             "fieldSelector": pool.selector(self._node_name),

@@ -54,7 +54,7 @@ class ApiServer(http.server.ThreadingHTTPServer):
         self.token_file.write_text(self.token)
 
     def end_watches(self, fate: str) -> None:
-        """Make the open watches `drop`, `stall` or `expire` with a 410. New ones work."""
+        """Make the open watches `end`, `drop`, `stall` or `expire` with a 410. New ones work."""
         ended, self.watches = self.watches, _Watches()
         ended.fate = fate
 
@@ -162,7 +162,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                 events, version = self.server.store.events(path, selector, version, _POLL_SECONDS)
             if watches.fate == "expire":
                 yield {"type": "ERROR", "object": Refusal(410, "too old resource version").status}
-            elif watches.fate is not None:
+            elif watches.fate in ("drop", "stall"):
                 if watches.fate == "stall":
                     self.rfile.read()  # Silent until the client gives up.
                 raise ConnectionAbortedError

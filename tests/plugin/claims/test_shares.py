@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from gpu_dra import quantity
+from gpu_dra.claims.holders import Holders
 from gpu_dra.claims.ledger import Ledger
 from gpu_dra.devices import offer
 from gpu_dra.devices.shares import Shares
@@ -61,11 +62,13 @@ def test_a_gpus_other_shares_are_read_again_only_when_they_have_changed(rig, mon
     rig.prepared("gpu-0", **share(memory="1Gi"))
     assert held.uid not in reads
 
+    # As the other instance in an upgrade sees it, which takes no look in between.
+    other, uuid = Holders(rig.ledger, allows_shares=True), rig.snapshot.uuids["gpu-0"]
+    assert other.in_shares(uuid) == {"gpu-0": {"memory": 12 << 30}}
     rig.unprepare(held)
     rig.allocate(held, "gpu-0", **share(memory="70Gi"))
     rig.prepare(held)
-    with pytest.raises(PluginError, match="left for a share"):
-        rig.prepared("gpu-0", **share(memory="10Gi"))
+    assert other.in_shares(uuid) == {"gpu-0": {"memory": 72 << 30}}
 
 
 def test_a_share_of_a_partition_takes_none_of_its_engines_unless_it_asks(rig, node, uuids):

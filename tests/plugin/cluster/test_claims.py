@@ -62,6 +62,15 @@ def test_a_server_that_asks_for_a_pause_gets_it(fetch, server):
     assert time.monotonic() - start >= 2
 
 
+def test_a_pause_ends_when_the_kubelet_hangs_up(api, server):
+    refuse(server, Refusal(429, "busy", retry_after=50), times=1)
+    answers = iter([True] * 6)
+    deadline = Deadline.after(100, is_wanted=lambda: next(answers, False))
+    with pytest.raises(PluginError, match="ran out of time"):
+        ClaimReader(api, "test-node").fetch(server.allocate("a", "gpu-0"), deadline)
+    assert time.monotonic() < deadline.end - 60
+
+
 def test_a_pause_that_outlasts_the_call_fails_it_at_once(fetch, server):
     refuse(server, Refusal(429, "busy", retry_after=30), times=1)
     with pytest.raises(PluginError, match="429: busy"):

@@ -113,6 +113,19 @@ def test_a_user_that_runs_a_program_is_refused_at_the_start(server):
         Api(configure(server, user={"exec": program}))
 
 
+def test_a_token_may_end_its_line_and_its_file_is_found_beside_the_kubeconfig(server):
+    assert answers(Api(configure(server, user={"tokenFile": "token"})))
+    assert answers(Api(configure(server, user={"tokenFile": None, "token": f"{server.token}\n"})))
+
+
+def test_a_token_of_two_lines_is_not_shown(api, server):
+    server.token_file.write_text("secret\nsecret")
+    with pytest.raises(
+        PluginError, match=r"^the plugin's token is not one line of text; correct it$"
+    ):
+        answers(api)
+
+
 def test_the_kubeconfigs_own_proxy_is_used(server):
     """The stand-in serves as the proxy too."""
     proxy = f"http://127.0.0.1:{server.server_port}"
@@ -129,6 +142,7 @@ def test_the_kubeconfigs_own_proxy_is_used(server):
         ("[fd00::1]", {"https_proxy": "p:1", "no_proxy": "fd00::/8"}, None),
         ("api.test", {"https_proxy": "p:1", "no_proxy": "*.test"}, None),
         ("api.test", {"https_proxy": "p:1", "no_proxy": "*"}, None),
+        ("api.test", {"https_proxy": "p:1", "no_proxy": "api.test:443"}, None),
         ("127.0.0.1", {"https_proxy": "p:1"}, None),
     ],
 )

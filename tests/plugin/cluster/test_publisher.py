@@ -64,6 +64,24 @@ def test_a_deleted_slice_returns_whatever_became_of_the_watch(running, server, f
     delete_and_await_return(server)
 
 
+@pytest.mark.parametrize("fate", ["end", "drop"])
+def test_nodes_whose_watches_end_together_return_apart(api, server, fate):
+    def on_change(version):
+        if not version:
+            server.end_watches(fate)
+
+    def wait(seconds):
+        waits.extend([] if stopping.is_set() else [seconds])
+        stopping.set()
+
+    waits = []
+    for _ in range(30):
+        stopping = threading.Event()
+        stopping.wait = wait
+        watch.SliceWatch(api, server.node_name, on_change).turn(stopping)
+    assert (len(waits), min(waits) < 0.7, 0.8 < max(waits) <= 1.5) == (30, True, True)
+
+
 def test_a_rotated_token_is_picked_up(running, server):
     server.rotate_token()
     server.end_watches("drop")

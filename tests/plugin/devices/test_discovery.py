@@ -44,20 +44,21 @@ def test_a_gpu_that_cannot_tell_of_its_health_is_usable(new_rig, node, function,
     assert len(rig.usable()) == 4
 
 
+@pytest.mark.parametrize("times", [1, None])
 def test_an_event_set_that_a_failed_registration_has_spoilt_is_replaced(
-    new_rig, node, uuids, monkeypatch
+    new_rig, node, uuids, monkeypatch, times
 ):
     def watch(events, index, gpu):
-        tried.append((gpu.name, events))
+        tried.setdefault(gpu.name, {})[events] = None
         real(events, index, gpu)
 
-    tried, real = [], nvml.EventSet.watch
+    tried, real = {}, nvml.EventSet.watch
     monkeypatch.setattr(nvml.EventSet, "watch", watch)
-    node.fault("nvmlDeviceRegisterEvents", error="UNKNOWN", gpu=uuids["gpu-0"])
+    node.fault("nvmlDeviceRegisterEvents", error="UNKNOWN", gpu=uuids["gpu-0"], times=times)
     rig = new_rig()
-    assert [len(rig.usable()) for _ in range(3)] == [4, 4, 4]
-    [spoilt] = [events for name, events in tried if name == "gpu-0"]
-    assert tried[-1][1] is not spoilt
+    assert [len(rig.usable()) for _ in range(4)] == [4] * 4
+    # It gets one more try at once. If that fails too, the others get a set without it.
+    assert (len(tried["gpu-0"]), len(tried["gpu-1"])) == (2, 2 if times else 3)
 
 
 def test_a_name_that_is_not_text_costs_no_more_than_a_failed_call(rig, monkeypatch):

@@ -110,10 +110,11 @@ class Surveyor:
             events.watch(gpu.index, gpu)
             self._unwatched.pop(gpu.uuid, None)
         except nvml.NvmlError as error:
-            if gpu.uuid not in self._unwatched:
+            if not (is_repeat := gpu.uuid in self._unwatched):
                 log.warning("a GPU's XIDs cannot be watched", device=gpu.name, error=error)
             # NVML calls the whole set undefined after this error, so the others need a new one.
             spoils = error.code == "UNKNOWN"
-            self._unwatched[gpu.uuid] = time.monotonic() + REWATCH_SECONDS * spoils
+            pause = REWATCH_SECONDS if spoils and is_repeat else 0
+            self._unwatched[gpu.uuid] = time.monotonic() + pause
             if spoils:
                 self._session.is_outdated = True

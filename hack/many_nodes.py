@@ -54,8 +54,8 @@ def main() -> None:
         _print(f"Idle for {options.idle:g} s", idle := _since(began, state), count)
 
         for seconds in (0, options.outage):
-            control.send(state, "stop", "apiserver")
             began = time.time()
+            control.send(state, "stop", "apiserver")
             time.sleep(seconds)
             control.send(state, "start", "apiserver")
             down = time.time() - began
@@ -83,7 +83,7 @@ def _node(folder: Path, state: layout.State, api: Api, gates: str) -> Plugin:
     )
 
 
-def _slices(api: Api) -> list[pool.Slice]:
+def _slices(api: Api) -> list[object]:
     return list(api.request("GET", pool.PATH, dict)["items"])
 
 

@@ -94,7 +94,7 @@ class Api:
                 yield response
         except httpx2.LocalProtocolError:  # Its text would put the token into the log.
             self._replace(used)
-            raise PluginError("the plugin's token is not one line of text; correct it") from None
+            raise PassingError("the plugin's token is not one line of text; correct it") from None
         except (httpx2.RequestError, OSError, lightkube.ConfigError) as error:
             self._replace(used)
             cause = f"{type(error).__name__}: {error}"

@@ -32,7 +32,7 @@ class Connection:
             settings = client_adapter.ConnectionParams().httpx_params(config)
             # Python 3.13 would refuse CAs that every other part of the cluster accepts.
             settings["verify"].verify_flags &= ~ssl.VERIFY_X509_STRICT
-            self.server = config.cluster.server.rstrip("/")
+            self.server = _with_scheme(config.cluster.server, "https").rstrip("/")
             proxy = fields.get("proxy-url") or proxy_for(self.server)
             # A whole client would add cookies and redirects, and a third to each request's time.
             self._http = httpx2.HTTPTransport(settings["verify"], limits=_LIMITS, proxy=proxy)
@@ -61,7 +61,11 @@ class Connection:
 def _read(kubeconfig: Path | None) -> tuple[lightkube.SingleConfig, dict[str, str]]:
     """Also gives the cluster's fields as written, of which lightkube drops some."""
     if kubeconfig:
-        content = yaml.safe_load(kubeconfig.expanduser().read_bytes())
+        try:
+            content = yaml.safe_load(kubeconfig.expanduser().read_bytes())
+        except yaml.MarkedYAMLError as error:  # Its text quotes the line, which may be the token's.
+            line = error.problem_mark and error.problem_mark.line + 1
+            raise ValueError(f"line {line}: {error.problem}") from None
         config = lightkube.KubeConfig.from_dict(content, kubeconfig.expanduser()).get()
         clusters = {entry["name"]: entry["cluster"] for entry in content["clusters"]}
     else:
@@ -90,4 +94,8 @@ def proxy_for(url: str) -> str | None:
     bypasses = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
     address = f"{server.host}:{server.port or 443}"
     proxy = None if bypasses(address, proxies) else proxies.get(server.scheme)
-    return proxy and (proxy if "://" in proxy else f"http://{proxy}")
+    return proxy and _with_scheme(proxy, "http")
+
+
+def _with_scheme(address: str, default: str) -> str:
+    return address if "://" in address else f"{default}://{address}"

@@ -126,6 +126,25 @@ def test_a_token_of_two_lines_is_not_shown(api, server):
         answers(api)
 
 
+def test_a_token_file_that_is_being_rewritten_is_waited_for(api, server):
+    server.token_file.write_text("")
+    with pytest.raises(PassingError):
+        answers(api)
+    server.rotate_token()
+    assert answers(api)
+
+
+def test_a_broken_line_is_named_but_not_shown(server):
+    server.kubeconfig.write_text("users:\n- user:\n    token: secret: x\n")
+    with pytest.raises(PluginError, match="line 3: mapping values") as raised:
+        Api(server.kubeconfig)
+    assert "secret" not in str(raised.value)
+
+
+def test_a_server_without_a_scheme_speaks_tls(secure):
+    assert answers(Api(configure(secure, {"server": f"127.0.0.1:{secure.server_port}"})))
+
+
 def test_the_kubeconfigs_own_proxy_is_used(server):
     """The stand-in serves as the proxy too."""
     proxy = f"http://127.0.0.1:{server.server_port}"

@@ -7,6 +7,8 @@ import msgspec
 
 # A UID becomes part of file names and CDI names. Kubernetes makes UUIDs.
 UID = re.compile(r"[A-Za-z0-9]([\w-]{0,126}[A-Za-z0-9])?", re.ASCII)
+# Names become part of paths and URLs.
+NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 
 
 class ClaimRef(msgspec.Struct, frozen=True):

@@ -65,6 +65,14 @@ class Api:
         with self._exchange(method, path, query, body, httpx2.Timeout(seconds)) as response:
             return msgspec.json.decode(response.read(), type=answer)
 
+    def node(self, name: str, answer: type[T]) -> T:
+        try:
+            return self.request("GET", f"/api/v1/nodes/{name}", answer)
+        except StatusError as error:
+            if error.code == 404:
+                raise PluginError(f"there is no node {name}; check NODE_NAME") from error
+            raise
+
     @contextlib.contextmanager
     def watch(
         self, path: str, event: type[T], query: Mapping[str, str], silence: float

@@ -1,17 +1,14 @@
 """Fetches a claim's allocation: one GET for each prepare, and no watch."""
 
-import re
 import threading
 
 import msgspec
 from msgspec.structs import replace
 
-from gpu_dra.claims.claim import Allocation, ClaimRef, ClaimStatus
+from gpu_dra.claims.claim import NAME, Allocation, ClaimRef, ClaimStatus
 from gpu_dra.cluster import api
 from gpu_dra.deadline import Deadline
 from gpu_dra.errors import PluginError
-
-_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 
 # A burst is quicker on a few warm connections than with a TLS handshake for every claim.
 _WARM_CONNECTIONS = 4
@@ -44,7 +41,7 @@ class ClaimReader:
         self._connections = threading.Semaphore(_WARM_CONNECTIONS)
 
     def fetch(self, claim: ClaimRef, deadline: Deadline) -> Allocation:
-        if not (_NAME.fullmatch(claim.namespace) and _NAME.fullmatch(claim.name)):
+        if not (NAME.fullmatch(claim.namespace) and NAME.fullmatch(claim.name)):
             raise PluginError("that is no namespace and name of a Kubernetes object")
         try:
             found = deadline.retry(lambda: self._get(claim, deadline))

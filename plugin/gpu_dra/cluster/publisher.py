@@ -119,7 +119,9 @@ class Publisher:
         self._leads = self._take_lead()
         self._generation = max(self._generation, _generation_of(stored))
         if self._leads:
-            return _Seen(stored, self._node(), time.monotonic() + _RESYNC_SECONDS)
+            # A node that is registered anew has another UID, and has lost its slices.
+            node = self._api.node(self._node_name, _Node)
+            return _Seen(stored, node, time.monotonic() + _RESYNC_SECONDS)
         self.is_published = bool(stored)
         return None
 
@@ -145,15 +147,6 @@ class Publisher:
     def _what_is_kept(self, wished: Offer) -> Offer:
         # With all kept, a newer offer might need a trial that this one did not.
         return wished if all(self._kept) else self._offer(self._kept) or wished
-
-    def _node(self) -> _Node:
-        """A node that is registered anew has another UID, and has lost its slices."""
-        try:
-            return self._api.request("GET", f"/api/v1/nodes/{self._node_name}", _Node)
-        except api.StatusError as error:
-            if error.code == 404:
-                raise PluginError(f"there is no node {self._node_name}; check NODE_NAME") from error
-            raise
 
     def _write(self, wanted: list[pool.Slice], stored: list[pool.Slice]) -> list[pool.Slice]:
         """The new generation goes first and hides the old one, whose rest is deleted last."""

@@ -1,7 +1,6 @@
 """Kubernetes' device metadata: a JSON file for each request, mounted into containers."""
 
 import os
-import re
 import shutil
 from collections.abc import Iterator, Sequence
 
@@ -11,7 +10,7 @@ from gpu_cdi import atomic
 from gpu_cdi.files import READ_ONLY
 from gpu_cdi.spec import Edits, Mount
 from gpu_dra import DRIVER_NAME
-from gpu_dra.claims.claim import Result
+from gpu_dra.claims.claim import NAME, Result
 from gpu_dra.claims.demand import Demand, Need
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices import attributes
@@ -19,7 +18,6 @@ from gpu_dra.devices.step import FileStep, Node
 from gpu_dra.errors import PluginError
 
 _IN_CONTAINER = "/var/run/kubernetes.io/dra-device-attributes"
-_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 
 
 def needs(demand: Demand) -> Iterator[Need]:
@@ -79,7 +77,7 @@ def _content(demand: Demand, results: Sequence[Result]) -> str:
 
 def _checked(name: str) -> str:
     """It becomes part of a path, and anyone can write the annotation that names a pod's claim."""
-    if not _NAME.fullmatch(name):
+    if not NAME.fullmatch(name):
         raise PluginError(
             f"{name!r:.70} is not a name that Kubernetes makes; create the claim anew"
         )

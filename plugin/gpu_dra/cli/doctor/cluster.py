@@ -129,12 +129,7 @@ class Cluster:
             raise self._version
         if not (name := self._settings.node_name):
             raise PluginError("the node's name is not set; give --node-name")
-        try:
-            return self._api.request("GET", f"/api/v1/nodes/{name}", dict)
-        except api.StatusError as error:
-            if error.code == 404:
-                raise PluginError(f"there is no node {name}; check NODE_NAME") from error
-            raise
+        return self._api.node(name, dict)
 
 
 def _numbers(version: str) -> tuple[int, ...]:

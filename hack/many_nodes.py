@@ -13,14 +13,13 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from gpu_dra.cluster import pool
+from gpu_dra.cluster import pool, watch
 from gpu_dra.cluster.api import Api
 from gpu_dra.mock import MockNode
 from gpu_dra.mock.plugin import Plugin, wait_for
 from hack.cluster import control, layout
 
-# Longer than the watch's longest wait between two attempts.
-_RETURN_SECONDS = 20
+_RETURN_SECONDS = watch.RETRY_SECONDS[1] + watch.RECHECK_SECONDS + 4
 
 
 class Request(NamedTuple):
@@ -33,7 +32,9 @@ class Request(NamedTuple):
 def main() -> None:
     parser = argparse.ArgumentParser("python -m hack.many_nodes", description=__doc__)
     parser.add_argument("--nodes", type=int, default=50)
-    parser.add_argument("--idle", type=float, default=630, help="seconds; a resync takes 600")
+    parser.add_argument(
+        "--idle", type=float, default=730, help="seconds; a resync comes within 720"
+    )
     parser.add_argument("--feature-gates", default="")
     parser.add_argument("--outage", type=float, default=30, help="seconds")
     options = parser.parse_args()

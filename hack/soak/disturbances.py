@@ -46,6 +46,8 @@ def faulty_gpu(site: Site, dice: random.Random) -> None:
     xid = dice.choice((None, 48, 79, 119))
     site.node.xid(site.uuids[name], xid) if xid else site.node.lose(site.uuids[name])
     wait_for(lambda: site.offered().get(name), f"the taint of {name}, XID {xid}", 60)
+    # A real reset takes seconds, by when the plugin has the reading that it compares with.
+    wait_for(lambda: site.has_read_fault(name), f"a reading of {name}, XID {xid}", 60)
     site.node.reset(site.uuids[name])
     wait_for(lambda: site.offered().get(name) is False, f"the return of {name}, XID {xid}", 60)
     site.resets[name] += 1

@@ -6,7 +6,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpu_dra.boot import Boot
 from gpu_dra.devices.claim_spec import WriteSpec
+from gpu_dra.devices.scan.health_store import StoredHealth
 from gpu_dra.mock import MockNode, kubelet
 from gpu_dra.mock.api_server import ApiServer
 from gpu_dra.mock.plugin import MpsSupervisor, Plugin
@@ -61,6 +63,10 @@ class Site:
 
     def gpu(self, name: str) -> dict[str, Any]:
         return dict(next(g for g in self.node.show()["gpus"] if g["uuid"] == self.uuids[name]))
+
+    def has_read_fault(self, name: str) -> bool:
+        boot = Boot.current(self.plugin.state_folder, self.node.folder)
+        return bool(StoredHealth(boot.folder).read(self.uuids[name]).health.symptoms)
 
     def spec(self, claim_uid: str) -> str:
         with contextlib.suppress(FileNotFoundError):

@@ -1,6 +1,7 @@
 """The one reconciler that keeps this node's ResourceSlices equal to its devices."""
 
 import collections
+import random
 import threading
 import time
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from gpu_dra.devices.offer import Kept, Offer
 from gpu_dra.errors import PluginError
 
 # A net under the watch. It writes nothing unless something differs.
-_RESYNC_SECONDS = 600.0
+_RESYNC_SECONDS = (480, 720)
 _RETRY_SECONDS = (0.1, 4.0)
 _STANDBY_SECONDS = 0.2
 _REGISTRATION_SECONDS = 5.0
@@ -121,7 +122,7 @@ class Publisher:
         if self._leads:
             # A node that is registered anew has another UID, and has lost its slices.
             node = self._api.node(self._node_name, _Node)
-            return _Seen(stored, node, time.monotonic() + _RESYNC_SECONDS)
+            return _Seen(stored, node, time.monotonic() + random.uniform(*_RESYNC_SECONDS))
         self.is_published = bool(stored)
         return None
 

@@ -14,6 +14,8 @@ WATCH_SECONDS = (25, 40)
 GRACE_SECONDS = 5.0
 # When an API server goes, the watches of all its nodes break in the same moment.
 RETRY_SECONDS = (1.5, 16.0)
+# A server that starts lets in all who wait at its port together, so what follows is spread too.
+RECHECK_SECONDS = 8.0
 
 
 class _Object(msgspec.Struct):
@@ -37,6 +39,7 @@ class SliceWatch:
         self._on_change = on_change
         self._resume_from = ""
         self._due = 0.0
+        self._has_watched = False
 
     def turn(self, stopping: threading.Event) -> None:
         complaint = "the watch on the ResourceSlices broke"
@@ -59,7 +62,7 @@ class SliceWatch:
             query["resourceVersion"] = version
         with self._api.watch(pool.PATH, _Event, query, seconds + GRACE_SECONDS) as events:
             if not version:
-                self._on_change("")  # Anything may have happened while no watch ran.
+                self._recheck()
             for event in events:
                 if event.type == "ERROR":
                     raise api.StatusError(event.object.code, event.object.message)
@@ -67,3 +70,10 @@ class SliceWatch:
                 if event.type != "BOOKMARK":
                     self._on_change("" if event.type == "DELETED" else version)
         self._resume_from = version
+
+    def _recheck(self) -> None:
+        """A new watch tells of every slice but those that were deleted while none ran."""
+        seconds = random.uniform(0, RECHECK_SECONDS) if self._has_watched else 0
+        self._has_watched, timer = True, threading.Timer(seconds, self._on_change, [""])
+        timer.daemon = True
+        timer.start()

@@ -35,6 +35,7 @@ def running(api, server, monkeypatch):
     monkeypatch.setattr(watch, "WATCH_SECONDS", (1, 1))
     monkeypatch.setattr(watch, "GRACE_SECONDS", 0.5)
     monkeypatch.setattr(watch, "RETRY_SECONDS", (0.1, 1))
+    monkeypatch.setattr(watch, "RECHECK_SECONDS", 0.1)
     publishing = publisher(api, server.node_name, devices(2))
     background = Background()
     for loop in (publishing, watch.SliceWatch(api, server.node_name, publishing.doubt)):
@@ -80,6 +81,19 @@ def test_nodes_whose_watches_end_together_return_apart(api, server, fate):
         stopping.wait = wait
         watch.SliceWatch(api, server.node_name, on_change).turn(stopping)
     assert (len(waits), min(waits) < 0.7, 0.8 < max(waits) <= 1.5) == (30, True, True)
+
+
+def test_nodes_that_return_together_list_their_slices_apart(api, server, monkeypatch):
+    def timer(seconds, *_):
+        waits.append(seconds)
+        server.end_watches("expire" if len(waits) < 30 else "end")
+        return threading.Thread()
+
+    waits = []
+    monkeypatch.setattr(watch, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setattr(watch.threading, "Timer", timer)
+    watch.SliceWatch(api, server.node_name, lambda version: None).turn(threading.Event())
+    assert (waits[0], min(waits[1:]) < 3.5, 4.5 < max(waits) <= 8) == (0, True, True)
 
 
 def test_a_rotated_token_is_picked_up(running, server):

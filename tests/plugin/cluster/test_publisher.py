@@ -66,7 +66,7 @@ def test_a_deleted_slice_returns_whatever_became_of_the_watch(running, server, f
 
 
 @pytest.mark.parametrize("fate", ["end", "drop"])
-def test_nodes_whose_watches_end_together_return_apart(api, server, fate):
+def test_nodes_whose_watches_end_together_return_apart(api, server, fate, monkeypatch):
     def on_change(version):
         if not version:
             server.end_watches(fate)
@@ -76,6 +76,7 @@ def test_nodes_whose_watches_end_together_return_apart(api, server, fate):
         stopping.set()
 
     waits = []
+    monkeypatch.setattr(watch, "RECHECK_SECONDS", 0)
     for _ in range(30):
         stopping = threading.Event()
         stopping.wait = wait

@@ -1,8 +1,10 @@
 """Runs the driver's programs: with no shell, and with a time limit."""
 
 import subprocess
+import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import AnyStr
 
 from gpu_cdi import files
 from gpu_cdi.roots import Root
@@ -35,12 +37,22 @@ def run(
     try:
         output, complaints = child.communicate(feed, seconds)
     except subprocess.TimeoutExpired:
-        # It is not awaited, as one that hangs in the driver cannot even be killed.
         child.kill()
+        reap_later(child)
         raise TimedOutError(f"{name} did not finish within {seconds:.1f} s") from None
     if child.returncode:
         raise PluginError(f"{name} {ending(child.returncode, output.strip() or complaints)}")
     return output
+
+
+def reap_later(killed: subprocess.Popen[AnyStr]) -> None:
+    """No caller waits for it, as one that hangs in the driver outlives even a kill."""
+
+    def reap() -> None:
+        with killed:  # Closes its pipes, then waits.
+            pass
+
+    threading.Thread(target=reap, name="reaper", daemon=True).start()
 
 
 def ending(status: int, output: str) -> str:

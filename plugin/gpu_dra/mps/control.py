@@ -88,8 +88,10 @@ class Control:
         if process.returncode is None:  # Once it is reaped, its id may be another's.
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            with contextlib.suppress(subprocess.TimeoutExpired):
+            try:
                 process.wait(_QUIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                programs.reap_later(process)
 
     def ending(self, process: subprocess.Popen[bytes]) -> str | None:
         """How the daemon ended, or None if it runs. It leaves the process for `kill` to reap."""

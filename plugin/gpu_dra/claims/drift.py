@@ -36,7 +36,7 @@ class Drift:
     def unconfirmed(self, prepared: set[str]) -> set[str]:
         """The claims whose specs have not been seen to agree with the last scan."""
         snapshot = self._node.inventory.snapshot
-        hardware = snapshot.uuids, snapshot.instances, _uuids_by_minor(snapshot)
+        hardware = snapshot.uuids, snapshot.instances, _minors(snapshot)
         self._confirmed &= prepared if hardware == self._hardware else set()
         self._hardware = hardware
         return prepared - self._confirmed
@@ -68,13 +68,14 @@ class Drift:
         if moved := [gpu for gpu, uuid in meant.items() if snapshot.uuids.get(gpu, uuid) != uuid]:
             return [f"{gpu} now means another GPU" for gpu in moved]
         # A GPU that comes back from VFIO keeps its name, but not always its node.
-        steps, owners = self._ledger.read_or_blank(uid).steps, _uuids_by_minor(snapshot)
+        steps, minors = self._ledger.read_or_blank(uid).steps, _minors(snapshot)
         for device in (
             d for s in steps if annotations and isinstance(s, WriteSpec) for d in s.devices
         ):
             if (
                 isinstance(t := device.target, Target)
-                and owners.get(t.minor, t.gpu_uuid) != t.gpu_uuid
+                and t.minor != minors.get(t.gpu_uuid)
+                and t.minor in minors.values()
             ):
                 return [f"the node of {t.name} now opens another GPU"]
         # The scan may be older than an instance, so the GPU itself is asked about these.
@@ -95,5 +96,7 @@ class Drift:
         return None
 
 
-def _uuids_by_minor(snapshot: Snapshot) -> dict[int, str]:
-    return {gpu.minor: gpu.uuid for gpu in snapshot.gpus.values()}
+def _minors(snapshot: Snapshot) -> dict[str, int]:
+    """By UUID. What is known of a GPU that does not answer may be from before its rebind."""
+    silent = {name for name, fault in snapshot.faults.items() if fault.unreachable}
+    return {gpu.uuid: gpu.minor for gpu in snapshot.gpus.values() if gpu.name not in silent}

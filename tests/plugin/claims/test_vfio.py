@@ -246,6 +246,29 @@ class TestHealth:
         node.clear_faults()
         assert (rig.scan().faults, rig.events()) == ({}, [])
 
+    def test_one_that_comes_back_broken_does_not_get_its_old_node_back(self, rig, node, uuids):
+        admin = rig.prepared("gpu-0", admin_access=True)
+        first, second = rig.prepared("gpu-vfio-3"), rig.prepared("gpu-vfio-0")
+        rig.unprepare(second)
+        claim = rig.prepared("gpu-1")
+        assert nodes(rig, claim) == nodes(rig, admin)
+        node.fault("nvmlDeviceGetMemoryInfo", error="GPU_IS_LOST", gpu=uuids["gpu-0"])
+        rig.unprepare(first)
+        assert rig.scan().faults["gpu-0"].unreachable
+        rig.sweep()
+        assert (rig.spec_file(admin).exists(), rig.spec_file(claim).exists()) == (False, True)
+
+    def test_one_that_is_excluded_afterwards_keeps_its_name_too(self, rig, uuids):
+        for lent in reversed([rig.prepared("gpu-vfio-3"), rig.prepared("gpu-vfio-0")]):
+            rig.unprepare(lent)
+            rig.scan()
+        claim = rig.prepared("gpu-1")
+        assert nodes(rig, claim) == ["/dev/nvidia0 195:0"]
+        rig.restart(exclude_gpus=frozenset({uuids["gpu-0"]}))
+        assert (rig.scan().uuids, rig.snapshot.vanished) == (uuids, set())
+        rig.sweep()
+        assert rig.spec_file(claim).exists()
+
     def test_gpus_that_come_back_with_each_others_minors_keep_their_names(self, rig, node, uuids):
         admin = rig.prepared("gpu-1", admin_access=True)
         one, two = rig.prepared("gpu-vfio-0"), rig.prepared("gpu-vfio-1")

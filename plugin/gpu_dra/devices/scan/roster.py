@@ -1,7 +1,7 @@
 """Which GPU is at which of NVML's indices, also while it does not answer."""
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Self
 
 import msgspec
@@ -89,11 +89,11 @@ class Roster(msgspec.Struct, frozen=True):
     def after(self, readings: Sequence[Reading | None], links: Collection[topology.Link]) -> Self:
         groups = topology.groups(links := self.links.union(links))
         read = list(self._entries_after(readings))
-        kept = self._names_for([entry for entry in read if isinstance(entry, Gpu)])
+        kept = self._names_for(dict(_names_by_minor(read)))
         entries = tuple(
             replace(e, nvlink_group=groups.get(e.pci_address), kept_name=kept.get(e.uuid))
             if isinstance(e, Gpu)
-            else e
+            else _renamed(e, kept)
             for e in read
         )
         gpus = {entry.pci_address: entry.name for entry in entries if isinstance(entry, Gpu)}
@@ -105,11 +105,11 @@ class Roster(msgspec.Struct, frozen=True):
         names = self.names | {found.name for found in functions}
         return replace(self, slots=tuple(slots), functions=tuple(functions), names=names)
 
-    def _names_for(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+    def _names_for(self, by_minor: Mapping[str, str]) -> dict[str, str]:
         """A newcomer whose minor's name is kept for another GPU gets a name that is free."""
-        there = {gpu.uuid for gpu in (*gpus, *self.away)}
+        there = {*by_minor, *(gpu.uuid for gpu in self.away)}
         kept = {uuid: name for uuid, name in self.kept_names.items() if uuid in there}
-        others = {gpu.uuid: device_name(gpu.minor) for gpu in gpus if gpu.uuid not in kept}
+        others = {uuid: name for uuid, name in by_minor.items() if uuid not in kept}
         for uuid, name in others.items():
             if name in kept.values():
                 taken = {*kept.values(), *others.values()}
@@ -136,6 +136,18 @@ class Roster(msgspec.Struct, frozen=True):
                 )
             else:
                 yield found or before
+
+
+def _names_by_minor(entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
+    """With their UUIDs. One that is passed through has no minor, and goes by its address."""
+    for entry in entries:
+        if entry.uuid and entry.name != entry.pci_address:
+            yield entry.uuid, device_name(entry.minor) if isinstance(entry, Gpu) else entry.name
+
+
+def _renamed(entry: Withheld, kept: Mapping[str, str]) -> Withheld:
+    names = (kept.get(uuid, name) for uuid, name in _names_by_minor([entry]))
+    return replace(entry, name=next(names, entry.name))
 
 
 def _unanswered(index: int) -> Withheld:

@@ -110,7 +110,7 @@ class Api:
             raise PassingError(
                 f"the API server at {used.server} is unreachable ({cause}); check {suspect}"
             ) from error
-        except (msgspec.DecodeError, RecursionError) as error:
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise PluginError(f"the API server's answer makes no sense: {error}") from error
 
     def _replace(self, failed: Connection) -> None:

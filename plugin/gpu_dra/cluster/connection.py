@@ -50,12 +50,17 @@ class Connection:
 
     def send(self, request: httpx2.Request, timeout: httpx2.Timeout) -> httpx2.Response:
         """The caller reads and closes the response."""
-        if time.monotonic() - self._token_read_at > TOKEN_SECONDS:
-            self._auth, self._token_read_at = client_adapter.user_auth(self._user), time.monotonic()
-        if self._auth:
-            request = next(self._auth.sync_auth_flow(request))
+        try:
+            request = self._with_token(request)
+        except UnicodeError as error:
+            raise httpx2.LocalProtocolError("the token is not text") from error
         request.extensions = {"timeout": timeout.as_dict(), "sni_hostname": self._server_name}
         return self._http.handle_request(request)
+
+    def _with_token(self, request: httpx2.Request) -> httpx2.Request:
+        if time.monotonic() - self._token_read_at > TOKEN_SECONDS:
+            self._auth, self._token_read_at = client_adapter.user_auth(self._user), time.monotonic()
+        return next(self._auth.sync_auth_flow(request)) if self._auth else request
 
 
 def _read(kubeconfig: Path | None) -> tuple[lightkube.SingleConfig, dict[str, str]]:
@@ -92,7 +97,8 @@ def proxy_for(url: str) -> str | None:
             if entry == "*" or ip_address(server.host) in ip_network(entry, strict=False):
                 return None
     bypasses = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-    address = f"{server.host}:{server.port or 443}"
+    usual_port = ":443" if server.scheme == "https" else ":80"
+    address = server.netloc.decode() + ("" if server.port else usual_port)
     proxy = None if bypasses(address, proxies) else proxies.get(server.scheme)
     return proxy and _with_scheme(proxy, "http")
 

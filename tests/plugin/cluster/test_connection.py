@@ -126,8 +126,9 @@ def test_a_token_of_two_lines_is_not_shown(api, server):
         answers(api)
 
 
-def test_a_token_file_that_is_being_rewritten_is_waited_for(api, server):
-    server.token_file.write_text("")
+@pytest.mark.parametrize("content", [b"", "token".encode("utf-16"), "tök€n".encode()])
+def test_a_token_file_that_is_being_rewritten_is_waited_for(api, server, content):
+    server.token_file.write_bytes(content)
     with pytest.raises(PassingError):
         answers(api)
     server.rotate_token()
@@ -159,6 +160,8 @@ def test_the_kubeconfigs_own_proxy_is_used(server):
         ("10.96.0.1", {"all_proxy": "http://p:1", "http_proxy": "http://p:1"}, None),
         ("10.96.0.1", {"https_proxy": "p:1", "no_proxy": ".svc, 10.96.0.0/12"}, None),
         ("[fd00::1]", {"https_proxy": "p:1", "no_proxy": "fd00::/8"}, None),
+        ("[fd00::1]", {"https_proxy": "p:1", "no_proxy": "[fd00::1]:443"}, None),
+        ("[fd00::1]", {"https_proxy": "p:1", "no_proxy": "[fd00::1]:80"}, "http://p:1"),
         ("api.test", {"https_proxy": "p:1", "no_proxy": "*.test"}, None),
         ("api.test", {"https_proxy": "p:1", "no_proxy": "*"}, None),
         ("api.test", {"https_proxy": "p:1", "no_proxy": "api.test:443"}, None),

@@ -38,6 +38,7 @@ class Standby:
         self._kubelet = kubelet
         self._events = events
         self._background = background
+        self._sighted: set[str] = set()
         self.is_waiting = False
 
     def wait_for_turn(self) -> bool:
@@ -71,7 +72,8 @@ class Standby:
     def _rival(self) -> str | None:
         folder = self._sockets.dra.parent
         if socket := self._sockets.rival():
-            if pods := self._kubelet.pods_with(*_CONTAINERS):
+            if (pods := self._kubelet.pods_with(*_CONTAINERS)) and pods != self._sighted:
                 atomic.write(folder / _SIGHTING, "\n".join(sorted(pods)).encode())
+                self._sighted = pods
             return str(socket)
         return (uid := go_plugin_pod(folder, self._kubelet)) and f"pod {uid}"

@@ -24,6 +24,7 @@ _WORKERS = 4
 _ALLOWANCE = Footprint(kib=1024, threads=_WORKERS, files=2 * _WORKERS)
 # A new process's memory takes about so many calls to settle.
 _WARM_UP_CALLS = 10_000
+_EVERY_DISTURBANCE = frozenset(d.__name__ for d in (*disturbances.FAULTS, *disturbances.KILLS))
 
 
 class Soak:
@@ -43,9 +44,10 @@ class Soak:
         without = self._shuffled(*disturbances.FAULTS)
         for number in range(1, rounds + 1):
             has_kills = number <= rounds // 2
-            self._round(
-                self._options.calls * number // rounds, with_kills if has_kills else without
-            )
+            # However fast the calls go, each disturbance gets its turn.
+            owed = _EVERY_DISTURBANCE if number == rounds // 2 else frozenset()
+            until = self._options.calls * number // rounds
+            self._round(until, with_kills if has_kills else without, owed)
             self._await_state(start)
             self._run_each_kind()
             self._await_state(start)
@@ -56,6 +58,7 @@ class Soak:
             seconds = time.monotonic() - began
             print(f"{self._pods.calls:,} calls, {seconds:.0f} s: plugin {now[0]}, mps {now[1]}")
         self._hang_programs(start)
+        site.check_processes()
         self._report()
         _require_flat(footprints, "threads", "files")
         if self._options.calls / 4 >= _WARM_UP_CALLS:
@@ -63,9 +66,10 @@ class Soak:
         else:
             print("This run is too short to judge memory.")
 
-    def _round(self, until: int, troubles: Iterator[Disturbance]) -> None:
+    def _round(self, until: int, troubles: Iterator[Disturbance], owed: frozenset[str]) -> None:
         def goes_on() -> bool:
-            return self._pods.calls < until and not any(task.done() for task in tasks)
+            is_done = self._pods.calls >= until and all(map(self._disturbed.get, owed))
+            return not is_done and not any(task.done() for task in tasks)
 
         tasks: list[futures.Future[None]] = []
         with futures.ThreadPoolExecutor(_WORKERS + 1) as threads:
@@ -130,10 +134,8 @@ class Soak:
             print(f"{kind}, {outcome}: {count:,}")
         for name, count in sorted(self._disturbed.items()):
             print(f"{name}: {count}")
-        seen = {*self._disturbed, *(outcome for _, outcome in self._pods.outcomes)}
-        wanted = {trouble.__name__ for trouble in (*disturbances.FAULTS, *disturbances.KILLS)}
-        if missing := {*wanted, "refused as taken"} - seen:
-            raise Failure(f"it never came to {sorted(missing)}; raise --calls, or lower --calm")
+        if not any(outcome == "refused as taken" for _, outcome in self._pods.outcomes):
+            raise Failure("no claim was ever refused as taken; raise --calls")
 
 
 def _require_flat(rounds: Sequence[Sequence[Footprint]], *fields: str) -> None:

@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 
 from gpu_dra import errors
 from gpu_dra.claims.claim import Allocation, ClaimRef
+from gpu_dra.claims.drift import BROKEN
 from gpu_dra.deadline import Deadline
 from gpu_dra.devices.scan import session
 from gpu_dra.devices.shares import Shares
@@ -140,6 +141,8 @@ class Node(stateful.RuleBasedStateMachine):
         self.spec_damaged = set()
         self.record_damaged = set()
         self.sick = set()
+        self.broken = set()
+        """Partitions that a sweep found without a spec. That fault comes and goes with a delay."""
 
     def teardown(self):
         try:
@@ -236,6 +239,7 @@ class Node(stateful.RuleBasedStateMachine):
     @stateful.rule()
     def sweep(self):
         self.rig.sweep()
+        self.broken |= {d for claim in self.spec_damaged for d in owned(claim) if "mig" in d}
 
     @stateful.rule()
     def reboot(self):
@@ -323,7 +327,16 @@ class Node(stateful.RuleBasedStateMachine):
             assert gpu["driver"] == "vfio-pci"
         elif not passes_through(self.unsettled):
             assert (gpu["driver"], gpu["persistenceMode"]) == ("nvidia", True)
-        assert {name[:5] for name in self.rig.snapshot.faults if "vfio" not in name} <= self.sick
+
+    @stateful.invariant()
+    def only_sick_gpus_and_partitions_that_lost_their_spec_have_faults(self):
+        faults = self.rig.snapshot.faults
+        blamed = {name: fault for name, fault in faults.items() if name[:5] not in self.sick}
+        for name, fault in blamed.items():
+            assert "vfio" in name or (name in self.broken and BROKEN in fault.message), (
+                name,
+                fault,
+            )
 
     @stateful.invariant()
     def a_repeat_on_a_sick_gpu_is_refused(self):

@@ -95,6 +95,8 @@ def test_health_sync_and_rivals_follow_the_node(server, scrape, node, uuids, fol
     assert [scrape()[name] for name in (health, "gpu_dra_driver_up", rival)] == [1, 1, 0]
     server.before_request = refuse
     node.xid(uuids["gpu-2"], 79)
+    # The list that follows the first watch can fail before the XID is heard.
+    wait_for(lambda: not scrape()[health], "the fault")
     wait_for(lambda: not scrape()["gpu_dra_slices_synced"], "the failed sync")
     with go_plugin.listening(folder / "device-plugins/nvidia-gpu.sock"):
         assert [scrape()[name] for name in (health, rival)] == [0, 1]

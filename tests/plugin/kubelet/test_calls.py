@@ -4,9 +4,11 @@ import threading
 from concurrent import futures
 
 import grpc
+import pytest
 from msgspec.structs import replace
 
 from gpu_dra.claims.claim import ClaimRef
+from gpu_dra.errors import PluginError
 from gpu_dra.kubelet.wire import dra_pb2, registration_pb2
 from gpu_dra.mock.kubelet import dial, handshake
 from gpu_dra.mock.plugin import wait_for
@@ -121,13 +123,24 @@ def test_handshakes_and_other_gpus_are_served_while_300_calls_wait(
             node.clear_faults()
 
 
-def test_a_gpu_that_came_back_since_the_last_scan_is_prepared(new_plugin, server, node, uuids):
+def test_a_gpu_that_came_back_since_the_last_scan_is_prepared(new_rig, node, uuids):
+    node.lose(uuids["gpu-0"])
+    rig = new_rig()
+    claim = rig.claim("gpu-0")
+    with pytest.raises(PluginError, match="GPU_IS_LOST"):
+        rig.prepare(claim)
+    node.reset(uuids["gpu-0"])
+    assert rig.prepare(claim)
+
+
+def test_a_gpu_that_came_back_is_found_by_a_child_process(new_plugin, server, node, uuids):
     node.lose(uuids["gpu-0"])
     claim = server.allocate("a", "gpu-0")
     with new_plugin() as plugin, plugin.register() as kubelet:
         assert "GPU_IS_LOST" in kubelet.prepare(claim)[claim.uid].error
         node.reset(uuids["gpu-0"])
-        assert kubelet.prepare(claim)[claim.uid].devices
+        # On a busy machine the child can take longer than a scan waits for it.
+        wait_for(lambda: kubelet.prepare(claim)[claim.uid].devices, "a prepare to succeed")
 
 
 def test_sigterm_ends_the_plugin_cleanly_even_while_nvml_hangs(plugin, kubelet, server, node):

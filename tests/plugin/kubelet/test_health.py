@@ -102,6 +102,7 @@ def test_clear_fault_frees_a_gpu_under_a_running_plugin(plugin, kubelet, server,
     node.xid(uuids["gpu-1"], 119)
     node.xid(uuids["gpu-2"], 79)
     wait_for(lambda: len(tainted(server)) == 2, "the taints")
+    wait_for(lambda: "gpu-lost" in str(tainted(server)["gpu-2"]), "the reading after the XID")
 
     code, output = clear_fault(plugin, "gpu-1")
 

@@ -22,9 +22,9 @@ CDI_ROOT = Path("/var/run/cdi")
 KUBELET_ROOT = Path("/var/lib/kubelet")
 
 
-def run(*command, text=None):
+def run(*command, text=None, statuses=(0,)):
     done = subprocess.run(command, input=text, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr + done.stdout
+    assert done.returncode in statuses, done.stderr + done.stdout
     return done.stdout
 
 
@@ -113,6 +113,10 @@ class Namespace:
 
     def run(self, pod, script, container="main"):
         return kubectl("exec", "-n", self.name, pod, "-c", container, "--", "sh", "-ec", script)
+
+    def end_container(self, pod):
+        """The shell can be killed with the container before it has ended."""
+        kubectl("exec", "-n", self.name, pod, "--", "sh", "-c", "kill 1", statuses=(0, 137))
 
     def minors(self, pod, container="main"):
         listing = self.run(pod, "ls /dev", container)

@@ -201,7 +201,7 @@ def test_a_running_pod_of_the_go_plugin_is_inherited_and_released(space, node, a
     wait_for(lambda: "registered with" in kubectl("logs", *PLUGIN), "its turn")
 
     assert f"{space.name}/old (inherited) old" in " ".join(gpu_dra("status").split())
-    space.run("old", "kill 1")
+    space.end_container("old")
     wait_for(lambda: space.status("old")["containerStatuses"][0]["restartCount"], "a restart")
     wait_for(lambda: space.status("old")["containerStatuses"][0]["ready"], "the new container")
     assert space.minors("old") == [0]

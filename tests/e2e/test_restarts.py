@@ -18,7 +18,7 @@ def test_a_plugin_restart_keeps_pods_claims_and_slices(space, plugin, api):
 
     assert plugin.stop() == 0
     # With no plugin running, a restarted container must find its specs again.
-    space.run("old", "kill 1")
+    space.end_container("old")
     wait_for(lambda: restarts(space, "old") == 1, "the container's restart")
     plugin.start()
     cluster.wait_registered(plugin)

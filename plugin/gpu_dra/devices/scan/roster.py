@@ -139,15 +139,21 @@ class Roster(msgspec.Struct, frozen=True):
 
 
 def _names_by_minor(entries: Sequence[Entry]) -> Iterator[tuple[str, str]]:
-    """With their UUIDs. One that is passed through has no minor, and goes by its address."""
+    """With their UUIDs."""
     for entry in entries:
-        if entry.uuid and entry.name != entry.pci_address:
+        if entry.uuid and not _goes_by_address(entry):
             yield entry.uuid, device_name(entry.minor) if isinstance(entry, Gpu) else entry.name
 
 
 def _renamed(entry: Withheld, kept: Mapping[str, str]) -> Withheld:
-    names = (kept.get(uuid, name) for uuid, name in _names_by_minor([entry]))
-    return replace(entry, name=next(names, entry.name))
+    if entry.uuid and entry.uuid in kept and not _goes_by_address(entry):
+        return replace(entry, name=kept[entry.uuid])
+    return entry
+
+
+def _goes_by_address(entry: Entry) -> bool:
+    """One that is passed through has no minor to be named after."""
+    return entry.name == entry.pci_address
 
 
 def _unanswered(index: int) -> Withheld:

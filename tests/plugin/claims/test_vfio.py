@@ -313,6 +313,20 @@ class TestHealth:
         node.clear_faults()
         assert len(rig.usable()) == 8
 
+    def test_a_fault_outlasts_a_bind_in_the_middle_of_a_scan(self, rig, node, uuids, monkeypatch):
+        def bind_first(on_event):
+            monkeypatch.setattr(rig.core.session, "numbering", numbering)
+            node.bind(uuids["gpu-1"], "vfio-pci")
+            return numbering(on_event)
+
+        node.xid(uuids["gpu-1"], 48)
+        wait_for(lambda: rig.scan().faults, "the fault")
+        numbering = rig.core.session.numbering
+        monkeypatch.setattr(rig.core.session, "numbering", bind_first)
+        rig.scan()
+        with pytest.raises(PluginError, match="is unhealthy: XID 48"):
+            rig.prepared("gpu-vfio-0")
+
     def test_a_fault_from_before_an_administrators_bind_still_counts(self, rig, node, uuids):
         node.xid(uuids["gpu-1"], 48)
         wait_for(lambda: rig.scan().faults, "the fault")

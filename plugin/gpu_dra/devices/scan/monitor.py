@@ -145,6 +145,8 @@ class Monitor:
         if {*self._lent.values()} - lent:
             self._session.is_outdated = True  # It may have gone and come back between two scans.
         bound = self._session.numbering(self._take_event)
+        # That can take a second, and one that left meanwhile would vanish, and its fault with it.
+        lent |= vfio.lent({*before.addresses} - {*bound}, scope)
         if self._session.is_outdated:  # Calls keep it open, and it must not be asked about those.
             lent |= {*self._lent.values()}
         # Twice, for those that have just left the driver and for those that have just come back.

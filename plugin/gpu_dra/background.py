@@ -1,5 +1,6 @@
 """The plugin's own threads. None can end or fail unnoticed."""
 
+import contextlib
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -11,6 +12,9 @@ from gpu_dra.deadline import Deadline
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# A signal that another thread receives does not wake the main one, which alone runs its handler.
+_SIGNAL_SECONDS = 1.0
 
 
 def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -69,7 +73,10 @@ class Background:
 
     def wait(self, finish: Callable[[], None] = lambda: None) -> int:
         """Block until `stop`, and give the exit status. The threads still run during `finish`."""
-        status = self._statuses.get()
+        status = None
+        while status is None:
+            with contextlib.suppress(queue.Empty):
+                status = self._statuses.get(timeout=_SIGNAL_SECONDS)
         finish()
         self.stopping.set()
         return status

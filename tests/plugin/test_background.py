@@ -1,4 +1,9 @@
+import os
+import signal
+from pathlib import Path
+
 from gpu_dra.background import Background
+from gpu_dra.mock.plugin import wait_for
 
 
 def test_a_thread_that_dies_ends_the_plugin_with_a_failure(caplog):
@@ -7,3 +12,16 @@ def test_a_thread_that_dies_ends_the_plugin_with_a_failure(caplog):
     assert background.wait() == 1
     assert background.stopping.is_set()
     assert caplog.records[-1].fields == {"thread": "doomed"}
+
+
+def test_a_sigterm_that_another_thread_receives_stops_the_plugin(plugin):
+    def is_waiting():
+        status = Path(f"/proc/{pid}/task/{pid}/status").read_text()
+        return "found a GPU" in plugin.log() and "sleeping" in status
+
+    pid = plugin.process.pid
+    wait_for(is_waiting, "the main thread's wait")
+    # Linux gives a signal to the thread whose ID it was sent to.
+    oldest = min({*map(int, os.listdir(f"/proc/{pid}/task"))} - {pid})
+    os.kill(oldest, signal.SIGTERM)
+    assert plugin.process.wait(30) == 0

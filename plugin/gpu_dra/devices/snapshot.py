@@ -30,6 +30,8 @@ class Snapshot:
     """The GPUs as devices to pass through. There are none unless that is on."""
     away: tuple[Gpu, ...] = ()
     """The GPUs that are passed through, as NVML last told of them."""
+    left: tuple[Gpu, ...] = ()
+    """The others that NVML has had and now lacks, such as one between two drivers."""
 
     @functools.cached_property
     def gpus(self) -> Mapping[str, Gpu]:
@@ -64,7 +66,7 @@ class Snapshot:
 
     def gpu_of(self, found: Function) -> Gpu | None:
         """None if NVML has not had it in this boot."""
-        gpus = (*self.gpus.values(), *self.away)
+        gpus = (*self.gpus.values(), *self.away, *self.left)
         return next((gpu for gpu in gpus if gpu.pci_address == found.address), None)
 
     def function(self, name: str) -> Function:

@@ -90,11 +90,12 @@ class MockNode:
         """A stand-in for writes to sysfs, `modprobe`, and the list of open files."""
         return kernel.MockKernel(self._file)
 
-    def bind(self, gpu_uuid: str, driver: str) -> None:
-        """Give a GPU to `nvidia` or `vfio-pci` at once, as a boot parameter would."""
-        if driver not in ("nvidia", *bus.MODULES.values()):
+    def bind(self, gpu_uuid: str, driver: str | None) -> None:
+        """Give a GPU to `nvidia`, `vfio-pci` or no driver at once, as a boot parameter would."""
+        if driver not in (None, "nvidia", *bus.MODULES.values()):
             raise PluginError(f"{driver!r} is neither nvidia nor vfio-pci")
-        (self.folder / bus.DRIVERS / driver).mkdir(exist_ok=True)
+        if driver:
+            (self.folder / bus.DRIVERS / driver).mkdir(exist_ok=True)
         with self._file.edit() as state:
             kernel.move(self.folder, state, state.hardware.gpu(gpu_uuid).pci_address, driver)
 

@@ -327,6 +327,20 @@ class TestHealth:
         with pytest.raises(PluginError, match="is unhealthy: XID 48"):
             rig.prepared("gpu-vfio-0")
 
+    @pytest.mark.parametrize("drivers", [(None, "vfio-pci"), ("vfio-pci", None, "vfio-pci")])
+    def test_a_fault_outlasts_a_scan_between_unbind_and_bind(self, rig, node, uuids, drivers):
+        node.xid(uuids["gpu-1"], 48)
+        wait_for(lambda: rig.scan().faults, "the fault")
+        for driver in drivers:
+            node.bind(uuids["gpu-1"], driver)
+            assert rig.scan().faults.keys() == {"gpu-vfio-0"}
+            with pytest.raises(PluginError, match="is unhealthy: XID 48"):
+                rig.prepared("gpu-vfio-0")
+        node.bind(uuids["gpu-1"], "nvidia")
+        node.reset(uuids["gpu-1"])
+        wait_for(lambda: len(rig.usable()) == 8, "the recovery")
+        assert rig.scan().left == ()
+
     def test_a_fault_from_before_an_administrators_bind_still_counts(self, rig, node, uuids):
         node.xid(uuids["gpu-1"], 48)
         wait_for(lambda: rig.scan().faults, "the fault")

@@ -84,9 +84,12 @@ class Monitor:
             if self._policy.scope.passthrough:
                 self._roster = vfio.with_functions(self._roster, self._policy.scope)
             roster = self._roster
-            away = tuple(gpu for gpu in roster.away if gpu.pci_address in roster.lent)
             scanned = dataclasses.replace(
-                scanned, vanished=roster.vanished, functions=roster.functions, away=away
+                scanned,
+                vanished=roster.vanished,
+                functions=roster.functions,
+                away=tuple(gpu for gpu in roster.away if gpu.pci_address in roster.lent),
+                left=(*(g for g in roster.away if g.pci_address not in roster.lent), *roster.left),
             )
             if self._roster != before:
                 self._store.save_roster(self._roster)

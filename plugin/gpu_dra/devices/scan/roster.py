@@ -31,6 +31,8 @@ class Roster(msgspec.Struct, frozen=True):
     """All that were seen in this boot, so that groups stay as they are while a GPU is away."""
     away: tuple[Gpu, ...] = ()
     """Those that were passed through and have not been read since, as NVML last told of them."""
+    left: tuple[Gpu, ...] = ()
+    """Those that left the driver otherwise. Their faults count if VFIO gets them after all."""
     lent: frozenset[str] = frozenset()
     """The addresses that VFIO has, or that are on their way to or from it."""
     kept_names: dict[str, str] = {}
@@ -63,7 +65,8 @@ class Roster(msgspec.Struct, frozen=True):
         by_address = {entry.pci_address: entry for entry in self.entries}
         found = (by_address.get(address) or _unanswered(i) for i, address in enumerate(bound))
         entries = (replace(e, index=i) if isinstance(e, Gpu) else e for i, e in enumerate(found))
-        return replace(self, entries=tuple(entries), bound=tuple(bound))
+        left = (*self.left, *(gpu for gpu in self.gpus if gpu.pci_address not in bound))
+        return replace(self, entries=tuple(entries), bound=tuple(bound), left=left)
 
     @property
     def addresses(self) -> list[str | None]:
@@ -98,8 +101,11 @@ class Roster(msgspec.Struct, frozen=True):
         )
         gpus = {entry.pci_address: entry.name for entry in entries if isinstance(entry, Gpu)}
         away = tuple(gpu for gpu in self.away if gpu.pci_address not in gpus)
+        left = tuple(gpu for gpu in self.left if gpu.pci_address not in gpus)
         names = self.names.union(gpus.values())
-        return replace(self, entries=entries, names=names, links=links, away=away, kept_names=kept)
+        return replace(
+            self, entries=entries, names=names, links=links, away=away, left=left, kept_names=kept
+        )
 
     def with_functions(self, slots: Sequence[str], functions: Sequence[Function]) -> Self:
         names = self.names | {found.name for found in functions}

@@ -27,6 +27,13 @@ def side_by_side(work: Callable[[T], R], items: Sequence[T]) -> list[R]:
 
 def within(work: Callable[[], R], deadline: Deadline, what: str) -> R:
     """For work that cannot be cancelled. After a timeout it goes on in a thread of its own."""
+    outcome = _begin(work)
+    deadline.wait(lambda seconds: bool(futures.wait([outcome], seconds).done), what)
+    return outcome.result()
+
+
+def _begin(work: Callable[[], R]) -> futures.Future[R]:
+    """Not in an executor, whose threads would keep the process from exiting while one hangs."""
     outcome = futures.Future[R]()
 
     def run() -> None:
@@ -36,8 +43,7 @@ def within(work: Callable[[], R], deadline: Deadline, what: str) -> R:
             outcome.set_exception(error)
 
     threading.Thread(target=run, name=threading.current_thread().name, daemon=True).start()
-    deadline.wait(lambda seconds: bool(futures.wait([outcome], seconds).done), what)
-    return outcome.result()
+    return outcome
 
 
 class Background:
@@ -69,6 +75,15 @@ class Background:
             self._statuses.put(self._statuses.get(timeout=seconds))
         except queue.Empty:
             return False
+        return True
+
+    def completes(self, work: Callable[[], None]) -> bool:
+        """False if the plugin is stopped while the work drags on. For the thread that will wait."""
+        outcome = _begin(work)
+        while not futures.wait([outcome], _SIGNAL_SECONDS).done:
+            if self.is_stopped_within(0):
+                return False
+        outcome.result()
         return True
 
     def wait(self, finish: Callable[[], None] = lambda: None) -> int:

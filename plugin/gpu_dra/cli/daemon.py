@@ -69,12 +69,14 @@ def serve(settings: Settings, background: Background) -> int:
         if not standby.wait_for_turn():
             return background.wait()
         _check_hook(settings)
-        core.recover()
+        # First, as it also notices when NVML hangs in a takeover's scan.
+        background.repeat("xids", core.monitor.hear_event)
+        if not background.completes(core.recover):
+            return background.wait()
         finish = running.enter_context(servers.serve(sockets, core.lifecycle, registered, meter))
         is_serving.set()
         log.info("serving", node=name, socket=sockets.dra, driver_root=settings.machine.driver_root)
         background.repeat("scan", core.scan, _PAUSE_SECONDS)
-        background.repeat("xids", core.monitor.hear_event)
         background.repeat("publish", partial(publisher.turn, stopping), _PAUSE_SECONDS)
         background.repeat("watch", partial(watch.turn, stopping), _PAUSE_SECONDS)
         background.repeat("sweep", sweep, SWEEP_SECONDS)

@@ -7,6 +7,7 @@ from gpu_dra.devices import pci
 from gpu_dra.devices.gpu import Gpu
 from gpu_dra.devices.health import Health
 from gpu_dra.devices.scan.health_store import HealthStore
+from gpu_dra.devices.scan.roster import Roster
 from gpu_dra.errors import PluginError
 from gpu_dra.events import Events
 from gpu_dra.locks import Locks
@@ -16,7 +17,7 @@ def run(settings: Settings, device: str) -> None:
     folder = settings.plugin_folder
     boot = settings.stored_boot()
     store = HealthStore(boot.folder, Locks(folder), Events())
-    gpu = _find(store.roster().gpus, device)
+    gpu = _find(store.roster(), device)
     if (before := store.read(gpu.uuid).health.fault) is None:
         click.echo(f"{gpu.name} has no fault.")
         return
@@ -35,10 +36,12 @@ def run(settings: Settings, device: str) -> None:
         )
 
 
-def _find(gpus: list[Gpu], device: str) -> Gpu:
+def _find(roster: Roster, device: str) -> Gpu:
+    wanted = device.strip().lower()
+    address = {f.name: f.address for f in roster.functions}.get(wanted) or pci.parse_address(wanted)
+    gpus = [*roster.gpus, *roster.away, *roster.left]  # A name means the GPU that has it now.
     for gpu in gpus:
-        is_named = device.strip().lower() in (gpu.name, gpu.uuid.lower())
-        if is_named or pci.parse_address(device.strip()) == gpu.pci_address:
+        if wanted in (gpu.name, gpu.uuid.lower()) or address == gpu.pci_address:
             return gpu
-    names = ", ".join(sorted(gpu.name for gpu in gpus)) or "none"
+    names = ", ".join(sorted({gpu.name for gpu in gpus})) or "none"
     raise PluginError(f"{device!r} is no name, UUID or PCI address of this node's GPUs ({names})")

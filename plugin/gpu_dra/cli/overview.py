@@ -91,9 +91,8 @@ def _devices(
     for name in roster.vanished:
         kind = allocatable.type_of(name)
         yield Device(name, kind, None, health="unhealthy", reason="it is no longer on the bus")
-    gpus = {gpu.pci_address: gpu for gpu in (*roster.left, *roster.away, *roster.gpus)}
     for found in roster.functions:
-        known = gpus.get(found.address)
+        known = roster.known.get(found.address)
         fault = known and stored.read(known.uuid).health.fault
         yield Device(
             found.name,

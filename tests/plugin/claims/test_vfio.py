@@ -180,6 +180,17 @@ class TestExclusion:
         rig = new_rig(feature_gates=GATES, exclude_gpus=frozenset({uuids["gpu-2"], ADDRESS}))
         assert offered(rig).keys() == {"gpu-0", "gpu-3", "gpu-vfio-2", "gpu-vfio-3"}
 
+    @pytest.mark.parametrize("at_start", [True, False])
+    def test_an_exclusion_by_uuid_holds_under_any_driver(self, new_rig, node, uuids, at_start):
+        excluded = frozenset({uuids["gpu-1"]})
+        rig = new_rig(feature_gates=GATES, exclude_gpus=excluded if at_start else frozenset())
+        for driver in (None, "vfio-pci"):
+            node.bind(uuids["gpu-1"], driver)
+            rig.restart(exclude_gpus=excluded)
+            assert "gpu-vfio-0" not in offered(rig)
+            with pytest.raises(PluginError, match="--exclude-gpus names it"):
+                rig.prepared("gpu-vfio-0")
+
 
 class TestHealth:
     @pytest.mark.parametrize("gates", [GATES, frozenset()])
@@ -323,7 +334,7 @@ class TestHealth:
         wait_for(lambda: rig.scan().faults, "the fault")
         numbering = rig.core.session.numbering
         monkeypatch.setattr(rig.core.session, "numbering", bind_first)
-        rig.scan()
+        assert not rig.scan().vanished
         with pytest.raises(PluginError, match="is unhealthy: XID 48"):
             rig.prepared("gpu-vfio-0")
 
@@ -336,10 +347,26 @@ class TestHealth:
             assert rig.scan().faults.keys() == {"gpu-vfio-0"}
             with pytest.raises(PluginError, match="is unhealthy: XID 48"):
                 rig.prepared("gpu-vfio-0")
+        assert not rig.snapshot.vanished
         node.bind(uuids["gpu-1"], "nvidia")
         node.reset(uuids["gpu-1"])
         wait_for(lambda: len(rig.usable()) == 8, "the recovery")
         assert rig.scan().left == ()
+
+    def test_a_held_gpu_that_is_unbound_is_not_passed_through(self, rig, node, uuids):
+        claim = rig.prepared("gpu-1")
+        node.bind(uuids["gpu-1"], None)
+        rig.scan()
+        with pytest.raises(PluginError, match=claim.name):
+            rig.prepared("gpu-vfio-0")
+
+    def test_a_newcomer_keeps_the_name_that_an_unbound_gpu_had(self, node, new_rig, uuids):
+        node.bind(uuids["gpu-2"], "vfio-pci")
+        rig = new_rig(feature_gates=GATES)
+        for name, driver in (("gpu-1", None), ("gpu-2", "nvidia"), ("gpu-1", "vfio-pci")):
+            node.bind(uuids[name], driver)
+            rig.scan()
+        assert rig.snapshot.uuids["gpu-1"] == uuids["gpu-2"]
 
     def test_a_fault_from_before_an_administrators_bind_still_counts(self, rig, node, uuids):
         node.xid(uuids["gpu-1"], 48)

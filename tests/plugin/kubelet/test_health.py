@@ -1,6 +1,7 @@
 """Health as the real process shows it to the kubelet, the API server and the operator."""
 
 import contextlib
+import json
 import re
 import subprocess
 import sys
@@ -190,3 +191,22 @@ def test_with_every_state_file_cut_in_half_a_held_gpu_stays_held(plugin, kubelet
         assert not again.unprepare(held)[held.uid].error
         assert plugin.files_of(held) == []
         assert again.prepare(rival)[rival.uid].devices
+
+
+def test_the_fault_of_a_gpu_without_a_driver_is_shown_and_cleared(new_plugin, server, node, uuids):
+    def functions_fault():
+        folder = ["--kubelet-plugins-directory-path", plugin.state_folder.parent]
+        command = [sys.executable, "-m", "gpu_dra", "status", *folder, "--json"]
+        shown = json.loads(subprocess.run(command, capture_output=True).stdout)["devices"]
+        return next(device["reason"] for device in shown if device["name"] == "gpu-vfio-0")
+
+    with new_plugin("--feature-gates", "PassthroughSupport=true") as plugin:
+        plugin.register()
+        wait_for(server.slices, "the slices")
+        node.xid(uuids["gpu-1"], 119)
+        wait_for(lambda: tainted(server), "the taint")
+        node.bind(uuids["gpu-1"], None)
+        wait_for(lambda: "a GPU has vanished" in plugin.log(), "the next scan")
+        assert "XID 119" in functions_fault()
+        assert clear_fault(plugin, "gpu-vfio-0")[0] == 0
+        assert functions_fault() is None

@@ -143,12 +143,13 @@ class Monitor:
     def _open(self) -> tuple[nvml.Versions, int, frozenset[int]]:
         """Have a session that is numbered like the roster. Also gives the indices it spares."""
         before, scope = self._roster, self._policy.scope
-        away = (gpu.pci_address for gpu in before.away)
-        lent = vfio.lent({*before.addresses, *away, *pci.bound_gpus(self._host_root)}, scope)
+        lent = vfio.lent(
+            {*before.addresses, *before.known, *pci.bound_gpus(self._host_root)}, scope
+        )
         if {*self._lent.values()} - lent:
             self._session.is_outdated = True  # It may have gone and come back between two scans.
         bound = self._session.numbering(self._take_event)
-        # That can take a second, and one that left meanwhile would vanish, and its fault with it.
+        # That can take a second, and one that left meanwhile would seem to have vanished.
         lent |= vfio.lent({*before.addresses} - {*bound}, scope)
         if self._session.is_outdated:  # Calls keep it open, and it must not be asked about those.
             lent |= {*self._lent.values()}

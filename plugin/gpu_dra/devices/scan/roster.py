@@ -33,6 +33,8 @@ class Roster(msgspec.Struct, frozen=True):
     """Those that were passed through and have not been read since, as NVML last told of them."""
     left: tuple[Gpu, ...] = ()
     """Those that left the driver otherwise. Their faults count if VFIO gets them after all."""
+    uuid_at: dict[str, str] = {}
+    """By address, for the whole boot, and also of GPUs that are not offered."""
     lent: frozenset[str] = frozenset()
     """The addresses that VFIO has, or that are on their way to or from it."""
     kept_names: dict[str, str] = {}
@@ -44,6 +46,11 @@ class Roster(msgspec.Struct, frozen=True):
     @property
     def gpus(self) -> list[Gpu]:
         return [entry for entry in self.entries if isinstance(entry, Gpu)]
+
+    @property
+    def known(self) -> dict[str, Gpu]:
+        """By address, with those that NVML has had and now lacks."""
+        return {gpu.pci_address: gpu for gpu in (*self.left, *self.away, *self.gpus)}
 
     @property
     def vanished(self) -> frozenset[str]:
@@ -75,7 +82,9 @@ class Roster(msgspec.Struct, frozen=True):
 
     def lending(self, addresses: Collection[str]) -> Self:
         """These are passed through, or on their way."""
-        gone = [gpu for gpu in self.gpus if gpu.pci_address in addresses]
+        # One that had no driver for a while can keep its name only if no newcomer has taken it.
+        late = {gpu.name: gpu for gpu in self.left if gpu.name in self.vanished}
+        gone = [gpu for gpu in (*self.gpus, *late.values()) if gpu.pci_address in addresses]
         entries = tuple(
             _with_loan(entry, address, is_lent=address in addresses)
             for entry, address in zip(self.entries, self.addresses, strict=False)
@@ -85,6 +94,7 @@ class Roster(msgspec.Struct, frozen=True):
             entries=entries + self.entries[len(entries) :],
             names=self.names - {gpu.name for gpu in gone},
             away=(*self.away, *gone),
+            left=tuple(gpu for gpu in self.left if gpu not in gone),
             lent=frozenset(addresses),
             kept_names=self.kept_names | {gpu.uuid: gpu.name for gpu in gone},
         )
@@ -100,11 +110,16 @@ class Roster(msgspec.Struct, frozen=True):
             for e in read
         )
         gpus = {entry.pci_address: entry.name for entry in entries if isinstance(entry, Gpu)}
-        away = tuple(gpu for gpu in self.away if gpu.pci_address not in gpus)
-        left = tuple(gpu for gpu in self.left if gpu.pci_address not in gpus)
-        names = self.names.union(gpus.values())
+        uuids = {e.pci_address: e.uuid for e in entries if e.pci_address and e.uuid}
         return replace(
-            self, entries=entries, names=names, links=links, away=away, left=left, kept_names=kept
+            self,
+            entries=entries,
+            names=self.names.union(gpus.values()),
+            links=links,
+            away=tuple(gpu for gpu in self.away if gpu.pci_address not in gpus),
+            left=tuple(gpu for gpu in self.left if gpu.pci_address not in gpus),
+            uuid_at=self.uuid_at | uuids,
+            kept_names=kept,
         )
 
     def with_functions(self, slots: Sequence[str], functions: Sequence[Function]) -> Self:

@@ -38,7 +38,7 @@ def with_functions(roster: Roster, scope: Scope) -> Roster:
 
 def _obstacle(found: Function, roster: Roster, scope: Scope) -> str | None:
     entry = dict(zip(roster.addresses, roster.entries, strict=False)).get(found.address)
-    if found.address in scope.excluded:
+    if {found.address, roster.uuid_at.get(found.address)} & scope.excluded:
         return "--exclude-gpus names it"
     if not found.is_on_nvidia or found.address in roster.lent or lent([found.address], scope):
         return None

@@ -100,7 +100,7 @@ def doctor(runtime_config: Path | None, **settings: Any) -> None:
 @main.command(params=[*_STATE_FLAGS])
 @click.argument("device")
 def clear_fault(device: str, **settings: Any) -> None:
-    """Declare a GPU healthy. DEVICE is its name, such as gpu-3, its UUID or its PCI address."""
+    """Declare a GPU healthy. DEVICE is gpu-3 or gpu-vfio-0, say, or a UUID or PCI address."""
     from gpu_dra.cli import clear_fault
 
     clear_fault.run(Settings(node_name="", **settings), device)

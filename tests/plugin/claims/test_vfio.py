@@ -181,7 +181,9 @@ class TestExclusion:
         assert offered(rig).keys() == {"gpu-0", "gpu-3", "gpu-vfio-2", "gpu-vfio-3"}
 
     @pytest.mark.parametrize("at_start", [True, False])
-    def test_an_exclusion_by_uuid_holds_under_any_driver(self, new_rig, node, uuids, at_start):
+    def test_an_exclusion_by_uuid_holds_under_any_driver(
+        self, new_rig, node, uuids, caplog, at_start
+    ):
         excluded = frozenset({uuids["gpu-1"]})
         rig = new_rig(feature_gates=GATES, exclude_gpus=excluded if at_start else frozenset())
         for driver in (None, "vfio-pci"):
@@ -190,6 +192,7 @@ class TestExclusion:
             assert "gpu-vfio-0" not in offered(rig)
             with pytest.raises(PluginError, match="--exclude-gpus names it"):
                 rig.prepared("gpu-vfio-0")
+        assert "not found here" not in caplog.text
 
 
 class TestHealth:
@@ -365,7 +368,7 @@ class TestHealth:
         rig = new_rig(feature_gates=GATES)
         for name, driver in (("gpu-1", None), ("gpu-2", "nvidia"), ("gpu-1", "vfio-pci")):
             node.bind(uuids[name], driver)
-            rig.scan()
+            wait_for(lambda: not rig.scan().is_pending, "the readings")
         assert rig.snapshot.uuids["gpu-1"] == uuids["gpu-2"]
 
     def test_a_fault_from_before_an_administrators_bind_still_counts(self, rig, node, uuids):

@@ -210,3 +210,20 @@ def test_the_fault_of_a_gpu_without_a_driver_is_shown_and_cleared(new_plugin, se
         assert "XID 119" in functions_fault()
         assert clear_fault(plugin, "gpu-vfio-0")[0] == 0
         assert functions_fault() is None
+
+
+def test_clear_fault_takes_a_name_for_the_gpu_that_had_it_last(new_rig, new_plugin, node, uuids):
+    node.bind(uuids["gpu-2"], "vfio-pci")
+    rig, plugin = new_rig(feature_gates=frozenset({"PassthroughSupport"})), new_plugin()
+    assert clear_fault(plugin, "gpu-vfio-1") == (0, "gpu-vfio-1 has no fault.\n")
+    for name, xid, function in (("gpu-1", 48, "gpu-vfio-0"), ("gpu-2", 119, "gpu-vfio-1")):
+        if name == "gpu-2":
+            node.bind(uuids[name], "nvidia")
+            wait_for(lambda: "gpu-1" in rig.scan().gpus, "the newcomer")
+        node.xid(uuids[name], xid)
+        wait_for(lambda function=function: function in rig.scan().faults, "the fault")
+        node.bind(uuids[name], None)
+        rig.scan()
+    code, said = clear_fault(plugin, "gpu-1")
+    assert (code, "XID 119" in said, "not bound to NVIDIA's driver" in said) == (0, True, True)
+    assert rig.scan().faults.keys() == {"gpu-vfio-0"}

@@ -257,7 +257,8 @@ class Monitor:
                     faults[found.name] = fault
             after = dataclasses.replace(scanned, faults=faults)
             if after != before:
-                changes.log_between(before, after, self._policy.scope.excluded)
+                met = {*self._roster.slots, *self._roster.uuid_at.values()}
+                changes.log_between(before, after, self._policy.scope.excluded - met)
                 self._inventory.replace(after)
 
     def _fault_of(self, gpu: Gpu) -> Fault | None:
